@@ -1,0 +1,66 @@
+"""A Jupyter lab for GPU kernels. In a notebook, start with `%load_ext kernellab`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use: `import kernellab` must not cost an `import torch`.
+_HOMES = {
+    "Definition": "spec.definition",
+    "Kernel": "languages.kernel",
+    "KernelLabError": "errors",
+    "Problem": "spec.problem",
+    "Results": "run.results",
+    "ShiftingMemoryPoolAllocator": "tensors.pool",
+    "Solution": "spec.solution",
+    "Trace": "spec.trace",
+    "Workload": "spec.workload",
+    "allocate_outputs": "tensors.outputs",
+    "bench": "run.bench",
+    "definition": "languages.cells",
+    "gen_inputs": "tensors.inputs",
+    "kernel": "languages.cells",
+    "load_kernel": "languages.cells",
+    "load_problem": "problems",
+    "load_safetensors": "tensors.inputs",
+    "normalize_outputs": "tensors.outputs",
+    "time_call": "run.call",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from .errors import KernelLabError as KernelLabError
+    from .languages.cells import definition as definition
+    from .languages.cells import kernel as kernel
+    from .languages.cells import load_kernel as load_kernel
+    from .languages.kernel import Kernel as Kernel
+    from .problems import load_problem as load_problem
+    from .run.bench import bench as bench
+    from .run.call import time_call as time_call
+    from .run.results import Results as Results
+    from .spec.definition import Definition as Definition
+    from .spec.problem import Problem as Problem
+    from .spec.solution import Solution as Solution
+    from .spec.trace import Trace as Trace
+    from .spec.workload import Workload as Workload
+    from .tensors.inputs import gen_inputs as gen_inputs
+    from .tensors.inputs import load_safetensors as load_safetensors
+    from .tensors.outputs import allocate_outputs as allocate_outputs
+    from .tensors.outputs import normalize_outputs as normalize_outputs
+    from .tensors.pool import ShiftingMemoryPoolAllocator as ShiftingMemoryPoolAllocator
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kernellab' has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    import_module(".run.worker", __name__).keep_worker_ready()  # first, so that it imports torch while we do
+    import_module(".magics", __name__).register(shell)

@@ -1,0 +1,1 @@
+"""Deciding whether outputs are right."""

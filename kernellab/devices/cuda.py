@@ -1,0 +1,90 @@
+"""An NVIDIA GPU: times from events, with a cold L2 cache."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .. import host
+from ..spec.trace import Environment
+from .base import Device, Reading, Stopwatch
+
+# In clock cycles: about 0.1 ms and 15 ms.
+FIRST_SLEEP, LONGEST_SLEEP = 200_000, 25_600_000
+
+
+class CudaDevice(Device):
+    def __init__(self, index: int) -> None:
+        self.torch_device = torch.device("cuda", index)
+
+    def hardware(self) -> str:
+        return torch.cuda.get_device_name(self.torch_device)
+
+    def environment(self) -> Environment:
+        environment = super().environment()
+        return environment.model_copy(update={"libs": {**environment.libs, "cuda": str(torch.version.cuda)}})
+
+    def available_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.torch_device)[0]
+
+    def stopwatch(self) -> Stopwatch:
+        return _EventStopwatch(self._flush_cache)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+    def active(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.torch_device)
+
+    def steady(self) -> AbstractContextManager[Any]:
+        """A GPU's clocks are its owner's to set."""
+        return nullcontext()
+
+    def take_over_process(self) -> None:
+        torch.cuda.set_device(self.torch_device)
+
+    def warm_up(self) -> None:
+        torch.zeros(1, device=self.torch_device)  # creates the context
+        if host.has_triton():
+            from triton.runtime import driver
+
+            driver.active.get_current_target()  # builds Triton's own helper library
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    @cached_property
+    def _twice_the_cache(self) -> torch.Tensor:
+        size = torch.cuda.get_device_properties(self.torch_device).L2_cache_size
+        return torch.empty(2 * size, dtype=torch.uint8, device=self.torch_device)
+
+    def _flush_cache(self) -> None:
+        self._twice_the_cache.zero_()
+
+
+class _EventStopwatch:
+    """Events count the host's delay whenever the queue runs dry, which would inflate short kernels.
+
+    So the GPU first sleeps, while the host queues the start, the call and the end. If the start has fired by then,
+    the sleep was too short and is doubled. A callable that synchronises outlasts any sleep, hence the bound.
+    """
+
+    def __init__(self, flush_cache: Callable[[], None]) -> None:
+        self._flush_cache = flush_cache
+        self._sleep = FIRST_SLEEP
+
+    def __call__(self, call: Callable[[], Any]) -> Reading:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._flush_cache()
+        torch.cuda._sleep(self._sleep)
+        start.record()
+        result = call()
+        end.record()
+        ran_dry = start.query()
+        torch.cuda.synchronize()
+        if ran_dry and self._sleep < LONGEST_SLEEP:
+            self._sleep *= 2
+            return Reading(None, result)
+        return Reading(start.elapsed_time(end), result, includes_host_time=ran_dry)

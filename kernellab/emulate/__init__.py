@@ -1,0 +1,1 @@
+"""Running GPU kernels on a CPU. A GPU run never imports this package."""

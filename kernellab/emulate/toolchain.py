@@ -1,0 +1,75 @@
+"""The host's C compiler, and a disk cache of what it has built."""
+
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import host
+from ..errors import Unsupported
+
+NO_COMPILER = """\
+Without a GPU, kernels are built by a C compiler, and {what}. To get one:
+  Debian, Ubuntu:  sudo apt install gcc
+  Fedora, RHEL:    sudo dnf install gcc
+  conda:           conda install -c conda-forge gcc
+If you have one that is not on the PATH, name it in the CC environment variable."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    version: str
+
+    @property
+    def is_clang(self) -> bool:
+        return "clang" in self.version
+
+    @property
+    def native_flags(self) -> list[str]:
+        if platform.machine() == "x86_64":
+            return ["-march=native", "-mprefer-vector-width=512"]
+        return ["-mcpu=native"]
+
+
+def find_compiler() -> Compiler:
+    return _find_compiler(os.environ.get("CC"), os.environ.get("PATH"))
+
+
+@functools.cache
+def _find_compiler(chosen: str | None, search_path: str | None) -> Compiler:
+    for name, *arguments in [shlex.split(chosen)] if chosen and chosen.strip() else [["gcc"], ["cc"], ["clang"]]:
+        if program := shutil.which(name, path=search_path):
+            done = subprocess.run([program, *arguments, "--version"], capture_output=True, text=True, errors="replace")
+            if done.returncode == 0:
+                return Compiler((program, *arguments), done.stdout)
+    raise Unsupported(NO_COMPILER.format(what=f"CC={chosen} does not run" if chosen else "none is installed"))
+
+
+def build_library(source: str, flags: Sequence[str]) -> Path:
+    """A shared library from C source that includes only system headers. Equal builds are done once."""
+    compiler = find_compiler()
+    cpu = host.cpu_info()
+    # Code for this CPU must not reach another through a shared home folder.
+    target = [host.cpu_name(), cpu.get("flags") or cpu.get("Features", "")]
+    key = hashlib.sha256("\0".join([source, *flags, *compiler.command, compiler.version, *target]).encode())
+    library = host.cache_folder("libraries") / f"{key.hexdigest()[:32]}.so"
+    if not library.exists():
+        # Built aside and renamed: concurrent builds need no lock, and a killed one leaves nothing half done.
+        with tempfile.TemporaryDirectory(dir=library.parent, prefix="building-") as folder:
+            draft = Path(folder) / library.name
+            command = [*compiler.command, *compiler.native_flags, "-shared", "-fPIC", "-pipe", "-x", "c", "-"]
+            done = subprocess.run([*command, *flags, "-o", draft], input=source, capture_output=True, text=True)
+            if done.returncode:
+                raise Unsupported(
+                    f"{compiler.command[0]} could not build the kernel for this CPU:\n{done.stderr[:2000]}"
+                )
+            draft.replace(library)
+    return library

@@ -1,0 +1,79 @@
+"""The compiler that Triton sees: NVIDIA's options and front end, with our own stages after TTIR."""
+
+import functools
+import hashlib
+import linecache
+from pathlib import Path
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+
+from ...errors import Unsupported
+from ...locations import Location
+from .context import NotLoweredAt
+from .lower import lower
+
+# Kernels are accepted as for an H100.
+TARGET = GPUTarget("kernellab_cpu", 90, 32)
+# Below 90, Triton itself rewrites tensor descriptors into plain pointers.
+_TTIR_CAPABILITY = 80
+
+
+class CpuBackend(CUDABackend):
+    def __init__(self, target: GPUTarget) -> None:
+        super().__init__(target)
+        # Triton caches the C. The library is cached by that text, so edits that do not change it need no build.
+        self.binary_ext = "c"
+
+    @staticmethod
+    def supports_target(target: GPUTarget) -> bool:
+        return bool(target.backend == TARGET.backend)
+
+    @staticmethod
+    def get_int_specialization(argument: Any, **options: Any) -> str:
+        """The C makes no use of divisibility, so one build serves every size."""
+        return ""
+
+    get_tensor_specialization = get_int_specialization
+
+    def hash(self) -> str:
+        return _own_source_hash()
+
+    def pack_metadata(self, metadata: Any) -> tuple[()]:
+        return ()
+
+    def add_stages(self, stages: dict[str, Any], options: Any, language: Any) -> None:
+        if language.name != "TRITON":
+            raise Unsupported("Gluon kernels need a GPU.")
+        stages["ttir"] = lambda module, metadata: self.make_ttir(module, metadata, options, _TTIR_CAPABILITY)
+        stages["c"] = _make_c
+
+
+def generic_form(module: Any) -> str:
+    """The bindings have no switch for it, but MLIR prints a module that fails verification in generic form.
+
+    An attribute without a dialect prefix makes it fail.
+    """
+    module.set_attr("generic", ir.builder(module.context).get_bool_attr(True))
+    return str(module.str())
+
+
+def _make_c(module: Any, metadata: dict[str, Any]) -> bytes:
+    metadata.update(name=module.get_entry_func_name(), shared=0, warp_size=TARGET.warp_size)
+    ttir = generic_form(module)
+    try:
+        lowered = lower(ttir)
+    except NotLoweredAt as error:
+        place = Location.in_file(error.file, error.line)
+        raise Unsupported(f"Without a GPU, kernellab cannot run {error.what}.\n{place}") from None
+    sites = [{**site, "text": linecache.getline(site["file"], site["line"])} for site in lowered.sites]
+    metadata.update(sites=sites, written=lowered.written, makes_pointers=lowered.makes_pointers)
+    return lowered.source.encode()
+
+
+@functools.cache
+def _own_source_hash() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

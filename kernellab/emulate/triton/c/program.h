@@ -1,0 +1,102 @@
+/* What a kernel and the runtime share: arguments, bounds checks, and the fast paths of loads and stores. */
+
+#include <stdint.h>
+
+typedef int8_t i8; typedef int16_t i16; typedef int32_t i32; typedef int64_t i64;
+typedef uint8_t u8; typedef uint16_t u16; typedef uint32_t u32; typedef uint64_t u64;
+typedef uint8_t i1; typedef float f32; typedef double f64;
+
+#define INLINE static inline __attribute__((always_inline))
+#define ALIGNED __attribute__((aligned(64)))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define SWAP(a, b) do { __typeof__(a) held = a; a = b; b = held; } while (0)
+#define EXCHANGE(at, seen, new) __atomic_compare_exchange_n(at, seen, new, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+/* A tensor is the bytes from `value` up to `end`. A scalar has only a `value`. */
+typedef struct { i64 value, end, written; } Argument;
+
+typedef struct { i64 program, site, root, address; } Fault;
+
+typedef struct {
+    const Argument *arguments;
+    int argument_count;
+    i32 id[3], grid[3];
+    Fault fault;                 /* `site` is negative until this thread fails */
+    const i64 *first_failed;     /* the lowest program that has failed on any thread */
+} Program;
+
+/* A load or store of rows of `length` elements of `size` bytes, within argument `root` (any, if negative). */
+typedef struct { int site, root, size, length; } Access;
+
+/* A row whose element j lies at `first + step * j`, and is not masked off for `start <= j < end`. */
+typedef struct { i64 first, step; int start, end; } Line;
+
+/* These return zero after a fault. */
+const void *kl_load_line(Program *P, Access access, Line line, void *to, u64 fill);
+const void *kl_load_lanes(Program *P, Access access, const i64 *addresses, const i1 *mask, void *to, u64 fill);
+int kl_store_line(Program *P, Access access, Line line, const void *from, int done);
+int kl_store_lanes(Program *P, Access access, const i64 *addresses, const i1 *mask, const void *from);
+int kl_check(Program *P, Access access, i64 address);
+void kl_fail(Program *P, int site, int root, i64 address);
+void kl_print(Program *P, const char *format, ...);
+
+#define DECLARE_DOT(T) \
+    void kl_dot_##T(const T *a, const T *b, const T *c, T *out, int batch, int rows, int columns, int depth);
+DECLARE_DOT(f32) DECLARE_DOT(f64) DECLARE_DOT(i32)
+
+INLINE int inside(const Program *P, int root, i64 address, i64 bytes) {
+    return root >= 0 && address >= P->arguments[root].value && address <= P->arguments[root].end - bytes;
+}
+
+INLINE int check_one(Program *P, Access access, i64 address) {
+    return LIKELY(inside(P, access.root, address, access.size)) || kl_check(P, access, address);
+}
+
+INLINE int abandoned(const Program *P) { return __atomic_load_n(P->first_failed, __ATOMIC_RELAXED) != INT64_MAX; }
+
+/* How many of a row's leading elements are unmasked, side by side and in bounds. */
+INLINE int writable_in_place(const Program *P, Access access, Line line) {
+    int plain = line.start == 0 && line.step == access.size;
+    return plain && inside(P, access.root, line.first, (i64)line.end * access.size) ? line.end : 0;
+}
+
+INLINE const void *load_line(Program *P, Access access, Line line, void *to, u64 fill, int may_borrow) {
+    if (LIKELY(writable_in_place(P, access, line) == access.length)) {
+        if (may_borrow && !P->arguments[access.root].written) return (const void *)line.first;
+        return __builtin_memcpy(to, (const void *)line.first, (i64)access.length * access.size);
+    }
+    return kl_load_line(P, access, line, to, fill);
+}
+
+/* The guards and spans of rows.py. Each is about the values `first + step * j` for `0 <= j < length`. */
+
+INLINE int stays_i32(i64 first, i64 step, int length) {
+    i64 last = first + step * (length - 1);
+    return last == (i32)last;
+}
+
+INLINE int stays_i64(i64 first, i64 step, int length) {
+    return first > -(1LL << 61) && first < 1LL << 61 && step > -(1LL << 39) && step < 1LL << 39;
+}
+
+INLINE int same_quotient(i64 first, i64 step, int length, i64 divisor) {
+    i64 last = first + step * (length - 1);
+    if (first < 0 || last < 0 || divisor <= 0) return 0;
+    return (first < divisor && last < divisor) || first / divisor == last / divisor;
+}
+
+INLINE int negative_from(i64 first, i64 step, int length) {
+    return step >= 0 || first < 0 ? 0 : MIN(first / -step + 1, length);
+}
+
+INLINE int negative_until(i64 first, i64 step, int length) {
+    if (step <= 0) return step < 0 || first < 0 ? length : 0;
+    return first >= 0 ? 0 : MIN((step - 1 - first) / step, length);
+}

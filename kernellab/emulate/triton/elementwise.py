@@ -1,0 +1,185 @@
+"""C for the operations that work element by element.
+
+In a template, `{0}`, `{1}` and `{2}` are the operands; `$u` reads an integer as unsigned, `$w` also widens it so that
+C's arithmetic wraps; `$t` is the operands' C type and `$bits` their width.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from string import Template
+
+from .elements import Element, NotLowered
+from .ir import Op
+
+_DIVISION, _FUNCTION, _ROUNDING = 6, 16, 4
+
+# Their result is an operand or its sign changed, so it needs no rounding.
+_EXACT = {
+    "negf": "-{0}",
+    "absf": "abs_$t({0})",
+    "maxnumf": "({0} > {1}) | ({1} != {1}) ? {0} : {1}",
+    "minnumf": "({0} < {1}) | ({1} != {1}) ? {0} : {1}",
+    "maximumf": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
+    "minimumf": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+    "select": "{0} ? {1} : {2}",
+    "extf": "{0}",
+    "andi": "{0} & {1}",
+    "ori": "{0} | {1}",
+    "xori": "{0} ^ {1}",
+    "int_to_ptr": "{0}",
+    "ptr_to_int": "{0}",
+}
+_CHEAP = {
+    "addf": "{0} + {1}",
+    "subf": "{0} - {1}",
+    "mulf": "{0} * {1}",
+    "fma": "fma_$t({0}, {1}, {2})",
+    "floor": "floor_$t({0})",
+    "ceil": "ceil_$t({0})",
+    "addi": "$w{0} + $w{1}",
+    "subi": "$w{0} - $w{1}",
+    "muli": "$w{0} * $w{1}",
+    "mulhiui": "high_product_$t({0}, {1})",
+    "absi": "{0} < 0 ? -$w{0} : $w{0}",
+    "maxsi": "MAX({0}, {1})",
+    "minsi": "MIN({0}, {1})",
+    "maxui": "MAX($u{0}, $u{1})",
+    "minui": "MIN($u{0}, $u{1})",
+    # A GPU shifts everything out where x86 would wrap the count.
+    "shli": "$u{1} < $bits ? $w{0} << {1} : 0",
+    "shrui": "$u{1} < $bits ? $w{0} >> {1} : 0",
+    "shrsi": "{0} >> MIN($u{1}, $bits - 1)",
+    "extsi": "{0}",
+    "extui": "$u{0}",
+    "trunci": "{0}",
+    "truncf": "{0}",
+    "sitofp": "{0}",
+    "uitofp": "$u{0}",
+}
+_DIVISIONS = {
+    "divf": "{0} / {1}",
+    "precise_divf": "{0} / {1}",
+    "approx_divf": "{0} / {1}",
+    "sqrt": "sqrt_$t({0})",
+    "precise_sqrt": "sqrt_$t({0})",
+    "rsqrt": "1 / sqrt_$t({0})",
+    # Masked-off lanes divide by zero all the time, and must not trap.
+    "divsi": "quotient_$t({0}, {1})",
+    "remsi": "$w{0} - $w quotient_$t({0}, {1}) * $w{1}",
+    "divui": "{1} ? $u{0} / $u{1} : -1",
+    "remui": "{1} ? $u{0} % $u{1} : $u{0}",
+}
+_FUNCTIONS = {
+    "remf": "fmod_$t({0}, {1})",
+    **{name: name + "_$t({0})" for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "erf")},
+}
+
+_INTEGER_PREDICATES = {
+    **{"eq": "{0} == {1}", "ne": "{0} != {1}"},
+    **{"slt": "{0} < {1}", "sle": "{0} <= {1}", "sgt": "{0} > {1}", "sge": "{0} >= {1}"},
+    **{"ult": "$u{0} < $u{1}", "ule": "$u{0} <= $u{1}", "ugt": "$u{0} > $u{1}", "uge": "$u{0} >= $u{1}"},
+}
+_ORDERED = ["0", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}"]
+_ORDERED += ["({0} < {1}) | ({0} > {1})", "({0} == {0}) & ({1} == {1})"]
+# MLIR numbers each unordered predicate as the mirror image of the ordered one that it negates.
+_FLOAT_PREDICATES = _ORDERED + [f"!({predicate})" for predicate in reversed(_ORDERED)]
+
+# libdevice functions with a namesake in c/functions.h, and those that the C library has.
+_OWN_FUNCTIONS = {"exp", "exp2", "log", "log2", "sin", "cos", "tanh", "erf", "sqrt", "floor", "ceil", "fma", "fmod"}
+_C_FUNCTIONS = {
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "copysign", "cosh", "erfc", "exp10", "expm1"),
+    *("fabs", "fdim", "hypot", "lgamma", "llrint", "log10", "log1p", "nearbyint", "pow", "rint", "round", "sinh"),
+    *("tan", "tgamma", "trunc"),
+}
+_OTHER_LIBDEVICE = {
+    **dict.fromkeys(("rsqrtf", "rsqrt"), _DIVISIONS["rsqrt"]),
+    **dict.fromkeys(("isnanf", "isnand"), "{0} != {0}"),
+    **dict.fromkeys(("isinff", "isinfd"), "abs_$t({0}) == __builtin_inf()"),
+    **dict.fromkeys(("finitef", "isfinited"), "abs_$t({0}) < __builtin_inf()"),
+    "fdividef": "{0} / {1}",
+}
+
+_SPECIAL = {"cmpi", "cmpf", "addptr", "bitcast", "fp_to_fp", "fptosi", "fptoui", "clampf", "extern_elementwise"}
+KINDS = {*_EXACT, *_CHEAP, *_DIVISIONS, *_FUNCTIONS, *_SPECIAL}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kind: str
+    template: str
+    cost: int
+
+
+def recipe(op: Op) -> Recipe:
+    result, operands = op.result.element, [operand.element for operand in op.operands]
+    kind, exact = op.kind, op.kind in _EXACT or op.kind in ("bitcast", "cmpi", "cmpf", "clampf")
+    if kind == "cmpi":
+        kind, template = list(_INTEGER_PREDICATES.items())[op.integer("predicate")]
+    elif kind in _SPECIAL:
+        template = _special(op, result, operands)
+    elif kind in ("extsi", "sitofp") and operands[0].bits == 1:
+        template = "-{0}"
+    else:
+        template = (_EXACT | _CHEAP | _DIVISIONS | _FUNCTIONS)[kind]
+    first = operands[0]
+    unsigned = f"({first.unsigned})"
+    wide = unsigned if first.bits >= 32 else f"(u32){unsigned}"
+    template = Template(template).substitute(t=first.ctype, u=unsigned, w=wide, bits=first.bits)
+    cost = _FUNCTION if is_costly(op) else _DIVISION if kind in _DIVISIONS else 1
+    return (
+        Recipe(kind, template, cost)
+        if exact
+        else Recipe(kind, result.rounded(template), cost + _ROUNDING * result.is_narrow)
+    )
+
+
+def is_costly(op: Op) -> bool:
+    return op.kind in _FUNCTIONS or op.kind == "extern_elementwise"
+
+
+def _special(op: Op, result: Element, operands: Sequence[Element]) -> str:
+    match op.kind:
+        case "cmpf":
+            return _FLOAT_PREDICATES[op.integer("predicate")]
+        case "addptr" if result.pointee:
+            return f"(u64){{0}} + (u64)(i64){{1}} * {result.pointee.bytes}"
+        case "bitcast":
+            return "{0}" if result.pointee else result.from_bits(operands[0].to_bits("{0}"))
+        case "fp_to_fp":
+            if op.attribute("rounding") != "0":
+                return "{0}"
+            if operands[0].bits == 64:
+                raise NotLowered("rounding float64 toward zero")
+            return f"{result.name}_toward_zero({{0}})"
+        case "fptosi" | "fptoui":
+            return _saturating(result, signed=op.kind == "fptosi")
+        case "clampf":
+            low = "{0} > {1} ? {0} : {1}" if op.attribute("propagateNan") == "0" else "{0} < {1} ? {1} : {0}"
+            return f"({low}) > {{2}} ? {{2}} : ({low})"
+    return _libdevice(op.string("symbol"), operands[0])
+
+
+def _saturating(result: Element, signed: bool) -> str:
+    """A GPU clamps what does not fit 32 or 64 bits and makes NaN zero; narrower types are then cut from 32."""
+    bits = max(result.bits, 32)
+    target, end = (f"i{bits}", 2 ** (bits - 1)) if signed else (f"u{bits}", 2**bits)
+    inside = f"({target})({{0}} > {-end if signed else 0}.0f ? {{0}} : {-end if signed else 0}.0f)"
+    return f"{{0}} != {{0}} ? 0 : {{0}} >= {end}.0f ? ({target}){end - 1}ULL : {inside}"
+
+
+def _libdevice(symbol: str, operand: Element) -> str:
+    name = re.sub(r"^__nv_(fast_)?", "", symbol)
+    base = name.removesuffix("f") if operand.name == "f32" else name
+    arguments = {"fma": "{0}, {1}, {2}"}.get(base, "{0}")
+    if base in ("atan2", "copysign", "fdim", "fmod", "hypot", "pow"):
+        arguments = "{0}, {1}"
+    if name in _OTHER_LIBDEVICE:
+        return _OTHER_LIBDEVICE[name]
+    if base in _OWN_FUNCTIONS:
+        return f"{base}_$t({arguments})"
+    if base in _C_FUNCTIONS:
+        return f"__builtin_{name}({arguments})" if base != "exp10" else "__builtin_pow(10, {0})"
+    if base == "powi":
+        return "__builtin_pow({0}, {1})"
+    raise NotLowered(f"libdevice's {name}")

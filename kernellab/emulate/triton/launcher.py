@@ -1,0 +1,115 @@
+"""Running a built kernel over its grid, and putting a fault into words."""
+
+import ctypes
+import linecache
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ... import host
+from ...errors import KernelFault, KernelLabError, Unsupported, plural
+from ...locations import Location, jit_functions
+from ...openmp import parallel_address
+from .native import Fault, NativeKernel, runtime
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_FAILED, _NO_MEMORY = 1, 2
+
+
+class Launcher:
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self._function = source.fn
+        self._metadata = metadata
+        self._signature = tuple(source.signature.values())
+        parameters = list(_parameters(source.signature.items()))
+        self._names = [name for name, _ in parameters]
+        self._is_pointer = [type_.startswith("*") for _, type_ in parameters]
+        self._is_float = [type_.startswith(("fp", "bf")) for _, type_ in parameters]
+        self._layout = struct.Struct("".join("dqq" if is_float else "Qqq" for is_float in self._is_float))
+        self._cores = host.cores()
+
+    def __call__(self, x: int, y: int, z: int, stream: Any, kernel: NativeKernel, *rest: Any) -> None:
+        if not (0 <= x <= _GRID_LIMITS[0] and 0 <= y <= _GRID_LIMITS[1] and 0 <= z <= _GRID_LIMITS[2]):
+            raise KernelFault(f"A GPU would refuse the grid {(x, y, z)}: its limits are {_GRID_LIMITS}.")
+        values = list(_values(self._signature, rest[4:]))  # before them come Triton's metadata and hooks
+        fields: list[int | float] = []
+        for number, value in enumerate(values):
+            if self._is_pointer[number]:
+                fields += (*self._extent(number, value), self._metadata.written[number])
+            else:
+                fields += (value if self._is_float[number] else int(value) % 2**64, 0, 0)
+        fault = Fault()
+        outcome = runtime().kl_launch(
+            *(kernel.program, kernel.scratch_bytes, self._layout.pack(*fields), len(values), x, y, z),
+            *(parallel_address(), min(torch.get_num_threads(), self._cores), ctypes.byref(fault)),
+        )
+        if outcome == _NO_MEMORY:
+            raise MemoryError(f"the kernel's tiles need {kernel.scratch_bytes:,} bytes")
+        if outcome == _FAILED:
+            raise self._explain(fault, values, (fault.program % x, fault.program // x % y, fault.program // x // y))
+
+    def _extent(self, number: int, value: Any) -> tuple[int, int]:
+        tensor = _tensor(value)
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu:
+            raise KernelFault(f"{self._names[number]} must be a CPU tensor, since this kernel runs on the CPU.")
+        if tensor.is_contiguous():
+            elements = tensor.numel()
+        else:
+            elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+
+    def _explain(self, fault: Fault, values: list[Any], program: tuple[int, int, int]) -> KernelLabError:
+        site = self._metadata.sites[fault.site]
+        action, place = site["action"], self._place(site)
+        if action.startswith("assertion"):
+            return KernelFault(f"In program {program}, an {action}\n{place}")
+        if fault.root < 0:
+            if self._metadata.makes_pointers:
+                reason = "Without a GPU, kernellab cannot follow a pointer to a tensor that is not an argument."
+                return Unsupported(f"{reason}\n{place}")
+            return KernelFault(f"Out-of-bounds {action} in program {program}: it is in none of the tensors.\n{place}")
+        name, tensor = self._names[fault.root], _tensor(values[fault.root])
+        index = (fault.address - tensor.data_ptr()) // tensor.element_size()
+        extent = plural(tensor.numel(), "element")
+        if tensor.dim() > 1 or not tensor.is_contiguous():
+            extent += f" (shape {tuple(tensor.shape)}, strides {tensor.stride()})"
+        advice = "Check its mask and offsets." + (
+            " Offsets of 2**31 and more need tl.int64." if index < -(2**30) else ""
+        )
+        return KernelFault(
+            f"Out-of-bounds {action} of {name}[{index}] in program {program}: {name} has {extent}.\n{place}\n{advice}"
+        )
+
+    def _place(self, site: dict[str, Any]) -> Location:
+        """Triton's cache ignores file names, so the recorded file may be an earlier cell with the same text."""
+        for function in jit_functions(self._function):
+            file, first = function.fn.__code__.co_filename, function.starting_line_number
+            inside = first <= site["line"] < first + len(function.raw_src)
+            if inside and linecache.getline(file, site["line"]) == site["text"]:
+                return Location.in_file(file, site["line"])
+        return Location.in_file(site["file"], site["line"])
+
+
+def _tensor(value: Any) -> Any:
+    """`triton.reinterpret` wraps a tensor."""
+    return value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
+
+
+def _parameters(items: Any) -> Iterator[tuple[str, str]]:
+    for name, type_ in items:
+        if isinstance(type_, tuple):
+            yield from _parameters((f"{name}[{position}]", part) for position, part in enumerate(type_))
+        elif type_.startswith("tensordesc"):
+            raise Unsupported(f"Without a GPU, kernellab cannot pass a tensor descriptor, as {name} is.")
+        elif type_ != "constexpr":
+            yield name, type_
+
+
+def _values(signature: Sequence[Any], arguments: Sequence[Any]) -> Iterator[Any]:
+    for type_, value in zip(signature, arguments, strict=True):
+        if isinstance(type_, tuple):
+            yield from _values(type_, value)
+        elif type_ != "constexpr":
+            yield value

@@ -1,0 +1,178 @@
+"""Loads, stores and atomics. Each is checked against the tensor that its pointer came from."""
+
+from .code import Code, Index, row_axis, with_item
+from .context import Context, Handler
+from .elements import Element, NotLowered
+from .ir import Op
+from .rows import CHUNK, Row
+from .values import Buffer, Map, Uniform, Value, new_buffer
+
+# By Triton's numbering of its read-modify-write operations.
+_UPDATES = {
+    1: "{old} & {new}",
+    2: "{old} | {new}",
+    3: "{old} ^ {new}",
+    4: "({unsigned}){old} + {new}",
+    5: "{old} + {new}",
+    6: "MAX({old}, {new})",
+    7: "MIN({old}, {new})",
+    8: "MAX(({unsigned}){old}, ({unsigned}){new})",
+    9: "MIN(({unsigned}){old}, ({unsigned}){new})",
+    10: "{new}",
+}
+
+
+class _Access:
+    """One operation's pointers and mask."""
+
+    def __init__(self, context: Context, op: Op, action: str, pointers: Value, mask: Value | None) -> None:
+        assert pointers.element.pointee is not None
+        self.code: Code = context.code
+        self.pointers, self.mask, self.element = pointers, mask, pointers.element.pointee
+        self.axis = row_axis(pointers.shape)
+        self.length = pointers.shape[self.axis] if pointers.shape else 1
+        self.rows_shape = with_item(pointers.shape, self.axis, 1)
+        self.record = f"(Access){{{context.site(op, action)}, {pointers.root}, {self.element.bytes}, {self.length}}}"
+        if action != "load":
+            context.written_roots.add(pointers.root)
+
+    def line(self, start: Index) -> tuple[str, str] | None:
+        """The condition under which the row at `start` is a Line, and that Line."""
+        row = Row(self.code, self.length)
+        step = row.step(self.pointers, self.axis, start)
+        span = row.span(self.mask, self.axis, start) if self.mask else ("0", str(self.length))
+        if step is None or span is None:
+            return None
+        return row.guard, self.code.let(
+            "Line", f"{{{self.pointers.at(self.code, start)}, {step}, {span[0]}, {span[1]}}}"
+        )
+
+    def lanes(self, start: Index) -> str:
+        """Spell out the row's addresses and mask, and return them as arguments."""
+        code = self.code
+        addresses, active = code.buffer("i64", self.length), code.buffer("i1", self.length) if self.mask else "0"
+        for buffer, value in ((addresses, self.pointers), (active, self.mask)):
+            if value is not None:
+                with code.loop(self.length, independent=True) as lane:
+                    code.line(f"{buffer}[{lane}] = {value.at(code, with_item(start, self.axis, lane))};")
+        return f"{addresses}, {active}"
+
+    def active(self, index: Index) -> str:
+        return self.mask.at(self.code, index) if self.mask else "1"
+
+    def checked_pointer(self, index: Index, ctype: str) -> str:
+        address = self.pointers.at(self.code, index)
+        self.code.line(f"if (!check_one(P, {self.record}, {address})) return;")
+        return f"(({ctype} volatile *){address})"
+
+
+def _load(context: Context, op: Op, pointers: Value, mask: Value | None = None, other: Value | None = None) -> Value:
+    access = _Access(context, op, "load", pointers, mask)
+    if pointers.count == 1:
+        return _load_one(access, other)
+    loaded = _load_rows(access, access.element.to_bits(other.expression) if isinstance(other, Uniform) else "0")
+    if other is None or mask is None or isinstance(other, Uniform):
+        return loaded
+    operands = (mask, loaded, other)
+    return Map(shape=loaded.shape, element=loaded.element, kind="select", template="{0} ? {1} : {2}", operands=operands)
+
+
+def _load_one(access: _Access, other: Value | None) -> Value:
+    code, element = access.code, access.element
+    result = code.variable(element.ctype)
+    with code.each(access.pointers.shape) as index:
+        code.line(f"{result} = {other.at(code, index) if other else 0};")
+        with code.block(f"if ({access.active(index)})"):
+            pointer = access.checked_pointer(index, element.stored)
+            code.line(f"{result} = {element.unpack(f'*{pointer}')};")
+    return Uniform(shape=access.pointers.shape, element=element, expression=result)
+
+
+def _load_rows(access: _Access, fill: str) -> Buffer:
+    code, element, shape = access.code, access.element, access.pointers.shape
+    copy = Buffer(shape=shape, element=element, packed=True, name=code.buffer(element.stored, access.pointers.count))
+    # A single row that nothing writes can be read where it lies.
+    single = access.length == access.pointers.count
+    found, end = code.variable(f"const {element.stored} *"), code.variable("int", str(access.length))
+    with code.each(access.rows_shape) as start:
+        target = f"&{copy.place(start)}"
+        if line := access.line(start):
+            with code.block(f"if ({line[0]})"):
+                code.line(f"{found} = load_line(P, {access.record}, {line[1]}, {target}, {fill}, {int(single)});")
+                code.line(f"{end} = {line[1]}.end;")
+        with code.block("else" if line else ""):
+            code.line(f"{found} = kl_load_lanes(P, {access.record}, {access.lanes(start)}, {target}, {fill});")
+        code.line(f"if (!{found}) return;")
+    if not single:
+        return copy
+    return Buffer(shape=shape, element=element, packed=True, name=found, padding_from=end if access.mask else None)
+
+
+def _store(context: Context, op: Op, pointers: Value, value: Value, mask: Value | None = None) -> None:
+    access = _Access(context, op, "store", pointers, mask)
+    code, element = access.code, access.element
+    if pointers.count == 1:
+        with code.each(pointers.shape) as index, code.block(f"if ({access.active(index)})"):
+            code.line(f"*{access.checked_pointer(index, element.stored)} = {_stored(code, value, index)};")
+        return
+    # Whole chunks of a plain row are computed straight into the tensor. The rest goes by way of `staged`.
+    staged, chunk = code.buffer(element.stored, access.length), min(access.length, CHUNK)
+    with code.each(access.rows_shape) as start:
+        guard, line = access.line(start) or ("0", code.let("Line", "{0}"))
+        is_line = code.let("int", guard)
+        direct = code.let("int", f"{is_line} ? writable_in_place(P, {access.record}, {line}) / {chunk} * {chunk} : 0")
+        end = code.let("int", f"{is_line} ? {line}.end : {access.length}")
+        with code.loop(end, step=chunk) as first:
+            target = code.let(
+                f"{element.stored} *", f"({first} < {direct} ? ({element.stored} *){line}.first : {staged}) + {first}"
+            )
+            with code.loop(chunk, independent=True) as lane:
+                index = with_item(start, access.axis, f"({first} + {lane})")
+                code.line(f"{target}[{lane}] = {_stored(code, value, index)};")
+        with code.block(f"if ({is_line})"):
+            code.line(
+                f"if ({direct} < {end} && !kl_store_line(P, {access.record}, {line}, {staged}, {direct})) return;"
+            )
+        with code.block("else"):
+            code.line(f"if (!kl_store_lanes(P, {access.record}, {access.lanes(start)}, {staged})) return;")
+
+
+def _stored(code: Code, value: Value, index: Index) -> str:
+    if isinstance(value, Buffer) and value.packed:  # a plain copy needs no conversion there and back
+        return value.place(index)
+    return value.element.pack(value.at(code, index))
+
+
+def _atomic(access: _Access, update: str, **operands: Value) -> Value:
+    """Retry `update` until no other thread has got in between. The result is the old values."""
+    code, element, shape = access.code, access.element, access.pointers.shape
+    result = new_buffer(code, shape, element)
+    with code.each(shape) as index:
+        code.line(f"{result.place(index)} = 0;")
+        given = {name: value.at(code, index) for name, value in operands.items()}
+        with code.block(f"if ({access.active(index)})"):
+            pointer = access.checked_pointer(index, element.unsigned)
+            seen = code.variable(element.unsigned, f"*{pointer}")
+            wanted = update.format(old=element.from_bits(seen), seen=seen, unsigned=element.unsigned, **given)
+            code.line(f"while (!EXCHANGE({pointer}, &{seen}, {element.to_bits(wanted)})) {{}}")
+            code.line(f"{result.place(index)} = {element.from_bits(seen)};")
+    return result if shape else Uniform(shape=(), element=element, expression=code.let(element.ctype, result.place(())))
+
+
+def _atomic_rmw(context: Context, op: Op, pointers: Value, new: Value, mask: Value | None = None) -> Value:
+    access = _Access(context, op, "atomic update", pointers, mask)
+    update = _UPDATES.get(op.integer("atomic_rmw_op"))
+    if update is None:
+        raise NotLowered(f"atomic operation number {op.integer('atomic_rmw_op')}")
+    return _atomic(access, access.element.rounded(update), new=new)
+
+
+def _atomic_cas(context: Context, op: Op, pointers: Value, expected: Value, new: Value) -> Value:
+    access = _Access(context, op, "atomic update", pointers, None)
+    element: Element = access.element
+    return _atomic(
+        access, f"{{seen}} == {element.to_bits('{expected}')} ? {{new}} : {{old}}", expected=expected, new=new
+    )
+
+
+HANDLERS: dict[str, Handler] = {"load": _load, "store": _store, "atomic_rmw": _atomic_rmw, "atomic_cas": _atomic_cas}

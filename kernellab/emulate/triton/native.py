@@ -1,0 +1,42 @@
+"""Building and loading the C: the runtime once per machine, and each kernel against it."""
+
+import ctypes
+import functools
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+
+from ..toolchain import build_library, find_compiler
+
+_COMMON_FLAGS = ["-O2", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-w"]
+# The parts of -O3 that matter here. All of it takes longer to build, and unrolls short loops before vectorising them.
+_GCC_FLAGS = ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fpeel-loops", "-fdisable-tree-cunrolli"]
+
+
+class Fault(ctypes.Structure):
+    _fields_ = tuple((name, c_int64) for name in ("program", "site", "root", "address"))
+
+
+def _read(*names: str) -> str:
+    return "".join((Path(__file__).with_name("c") / name).read_text(encoding="utf-8") for name in names)
+
+
+def _flags() -> list[str]:
+    return _COMMON_FLAGS if find_compiler().is_clang else _COMMON_FLAGS + _GCC_FLAGS
+
+
+@functools.cache
+def runtime() -> ctypes.CDLL:
+    path = build_library(_read("program.h", "runtime.c", "dot.c"), [*_flags(), "-ffp-contract=fast", "-fwrapv"])
+    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # kernels find its functions when they are loaded
+    library.kl_launch.argtypes = [c_void_p, c_int64, c_char_p, c_int, c_int, c_int, c_int, c_void_p, c_int, c_void_p]
+    return library
+
+
+class NativeKernel:
+    def __init__(self, source: str) -> None:
+        runtime()
+        # No fusing of multiplies with adds: each operation rounds as it does in torch.
+        flags = [*_flags(), "-ffp-contract=off", "-fno-plt", "-lm"]
+        self._library = ctypes.CDLL(str(build_library(_read("program.h", "floats.h", "functions.h") + source, flags)))
+        self.program = ctypes.cast(self._library.program, c_void_p).value
+        self.scratch_bytes = c_int64.in_dll(self._library, "scratch_bytes").value

@@ -1,0 +1,51 @@
+"""The errors kernellab raises. A message says what went wrong, where, and what to try."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KernelLabError(Exception):
+    """The base of every error that kernellab raises on purpose."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback through our frames."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class BadInput(KernelLabError, ValueError):
+    """A file, cell or argument that cannot be used as it is."""
+
+
+class MissingFile(BadInput, FileNotFoundError):
+    """A path that leads nowhere."""
+
+
+class CompileError(KernelLabError):
+    """Source that does not build."""
+
+
+class Unsupported(KernelLabError):
+    """Code that may well be right, but that this machine cannot run."""
+
+
+class KernelFault(KernelLabError, RuntimeError):
+    """A running kernel broke a rule: it left its tensors, or an assertion failed."""
+
+
+class WrongOutputs(KernelLabError, RuntimeError):
+    """A kernel returned something other than the definition's outputs."""
+
+
+def choices(wrong: str, known: Iterable[str], limit: int = 20) -> str:
+    """The end of a message about an unknown name: the nearest known one, and what is on offer."""
+    names = list(known)
+    if not names:
+        return "There are none."
+    nearest = get_close_matches(wrong, names, n=1)
+    guess = f"Did you mean {nearest[0]}? " if nearest else ""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return f"{guess}Known: {', '.join(names[:limit])}{more}."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,91 @@
+"""Problems and kernels from the text of a cell or a file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import BadInput, CompileError, choices
+from ..spec.annotations import annotated_problem
+from ..spec.files import StrPath, normalize_text, read_json, read_text
+from ..spec.problem import Problem, blaming
+from ..spec.solution import BuildSpec, Solution, SourceFile
+from ..spec.sweep import Axes
+from . import LANGUAGES, check, language_for_file, python
+from .closure import close_over
+from .kernel import Kernel
+
+
+def definition(
+    source: str,
+    axes: Axes = "",
+    *,
+    name: str = "problem",
+    atol: float | None = None,
+    rtol: float | None = None,
+    inputs: StrPath | None = None,
+    namespace: Mapping[str, Any] | None = None,
+    first_line: int = 1,
+) -> Problem:
+    """A problem from an annotated PyTorch reference, as `%%definition` makes it.
+
+    `axes` is text such as "M=1,127 N=1024", or a mapping such as {"M": [1, 127], "N": 1024}. `inputs` is a
+    safetensors file of real inputs. Names that the source does not define are taken from `namespace`, such as
+    `globals()`. In messages, the source's first line has the number `first_line`.
+    """
+    text = close_over(normalize_text(source), f"the reference of {name}", first_line, namespace)
+    return annotated_problem(name, text, axes, {"max_atol": atol, "max_rtol": rtol}, inputs)
+
+
+def kernel(
+    source: str,
+    problem: Problem,
+    *,
+    name: str = "kernel",
+    language: str | None = None,
+    namespace: Mapping[str, Any] | None = None,
+    first_line: int = 1,
+) -> Kernel:
+    """A kernel from source that defines `run`, as `%%kernel` makes it. None of the source is run yet.
+
+    `language` is detected if not given. Names that the source does not define are taken from `namespace`, such as
+    `globals()`, and written into it. In messages, the source's first line has the number `first_line`.
+    """
+    _require_problem(problem)
+    if not name:
+        raise BadInput("a kernel needs a name")
+    known = {known_name: each for each in LANGUAGES for known_name in each.NAMES}
+    if language is not None and language not in known:
+        raise BadInput(f"unknown language {language!r}. {choices(language, known)}")
+    solution = known[language or "python"].package(
+        normalize_text(source), problem.definition, name, f"kernel {name}", first_line, namespace
+    )
+    if language in ("triton", "pytorch"):
+        solution = solution.model_copy(update={"spec": solution.spec.model_copy(update={"languages": [language]})})
+    return Kernel(solution, problem)
+
+
+def load_kernel(path: StrPath, problem: Problem) -> Kernel:
+    """A kernel from a source file with a cell's text, or from a solution's JSON file. None of it is run yet."""
+    _require_problem(problem)
+    file = Path(path).expanduser()
+    if file.suffix == ".json":
+        solution = Solution.parse(read_json(file), str(file))
+        with blaming(str(file)):
+            check(solution, problem.definition)
+        return Kernel(solution, problem)
+    source = read_text(file)
+    language = language_for_file(file.name)
+    if language is None:
+        raise BadInput(f"{file}: a kernel must be a .py file or a solution's .json file")
+    try:
+        solution = language.package(source, problem.definition, file.stem, file.name, 1, None)
+    except CompileError:  # a verdict, which comes when it is built
+        spec = BuildSpec(languages=[language.NAMES[0]], entry_point=f"{file.name}::run")
+        sources = [SourceFile(path=file.name, content=source)]
+        return Kernel(Solution(name=file.stem, definition=problem.name, spec=spec, sources=sources), problem)
+    return Kernel(solution.model_copy(update={"sources": solution.sources + python.neighbours(source, file)}), problem)
+
+
+def _require_problem(problem: Any) -> None:
+    if not isinstance(problem, Problem):
+        raise BadInput(f"a kernel needs a Problem, from load_problem or definition, not {problem!r:.60}")

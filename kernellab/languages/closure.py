@@ -1,0 +1,184 @@
+"""Closing a cell over what it uses: modules, constants, helpers and kernels from earlier cells go into its source."""
+
+import ast
+import builtins
+import re
+import sys
+import textwrap
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from ..errors import BadInput, CompileError
+from ..locations import Location, marker
+from .helpers import Helper, find_helper
+from .literals import Literals, Unwritable, find_importable, is_importable
+from .scopes import bound_names, free_names, parse
+
+IMPLICIT_IMPORTS = {"torch": "import torch", "triton": "import triton", "tl": "import triton.language as tl"}
+_MAX_VALUE_LENGTH = 1_000_000
+
+
+def close_over(source: str, origin: str, first_line: int, namespace: Mapping[str, Any] | None) -> str:
+    """A module that runs anywhere. Without a `namespace`, only `torch`, `triton` and `tl` are supplied."""
+    lines = source.split("\n")
+    futures = ""
+    for node in parse(marker(origin, first_line) + source, origin).body:
+        if isinstance(node, ast.ImportFrom) and node.module == "__future__":  # these must stay first
+            futures += ast.unparse(node) + "\n"
+            for line in range(node.lineno, (node.end_lineno or 0) + 1):
+                lines[line - 2] = ""
+    cell = marker(origin, first_line) + "\n".join(lines).rstrip() + "\n"
+    return futures + _Prelude(cell, origin, namespace).text() + cell
+
+
+class _Prelude:
+    def __init__(self, cell: str, origin: str, namespace: Mapping[str, Any] | None) -> None:
+        self._cell, self._origin, self._namespace = cell, origin, namespace
+        self._own_names = bound_names(cell)
+        self._own_imports = {
+            alias.asname or alias.name.partition(".")[0]
+            for node in ast.parse(cell).body
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        }
+        self._imports: dict[str, None] = {}
+        self._statements: list[str] = []
+        self._bound: dict[str, Any] = {}
+        self._defined: dict[int, str] = {}
+        self._literals = Literals(self._need_module, self._define)
+
+    def text(self) -> str:
+        for name in free_names(self._cell):
+            try:
+                self._supply(name, self._namespace or {}, self._cell)
+            except Unwritable as error:
+                raise BadInput(f"{self._explain(name, error.value)}\n{self._place(name)}") from None
+            except RecursionError:
+                raise BadInput(f"{name} contains itself, and cannot be written down.\n{self._place(name)}") from None
+            except NameError as error:
+                if self._namespace is not None and "*" not in self._own_names:
+                    user = "" if error.name == name else f", which {name} uses,"
+                    message = f"NameError: {error.name}{user} is not defined in this cell or an earlier one."
+                    raise CompileError(f"{message}\n{self._place(name)}") from None
+        parts = ["\n".join(self._imports), *self._statements]
+        return "".join(part.rstrip() + "\n\n" for part in parts if part)
+
+    def _supply(self, name: str, namespace: Mapping[str, Any], user: str) -> None:
+        """Write what binds `name`, which the source text `user` reads from `namespace`."""
+        if re.fullmatch(r"__\w+__", name):
+            return
+        if name not in namespace:
+            if name in IMPLICIT_IMPORTS:
+                self._imports[IMPLICIT_IMPORTS[name]] = None
+            elif not hasattr(builtins, name) and name not in self._own_imports:
+                raise NameError(name=name)
+            return
+        value = namespace[name]
+        if isinstance(value, ModuleType):
+            self._import_submodules(name, value, user)
+        if not self._claim(name, value):
+            return
+        if isinstance(value, ModuleType) and is_importable(value.__name__):
+            self._imports[f"import {value.__name__}" + f" as {name}" * (name != value.__name__)] = None
+        elif found := find_importable(value):
+            self._imports[f"from {found[0]} import {found[1]}" + f" as {name}" * (name != found[1])] = None
+        else:
+            written = self._literals.write(value)
+            if len(written) > _MAX_VALUE_LENGTH:
+                raise Unwritable(value)
+            if written != name:
+                self._statements.append(f"{name} = {written}")
+
+    def _claim(self, name: str, value: Any) -> bool:
+        """Reserve a global name for `value`. False if it has been already."""
+        if name in self._bound and self._bound[name] is value:
+            return False
+        same_import = name in self._own_imports and (isinstance(value, ModuleType) or find_importable(value))
+        if name in self._bound or (name in self._own_names and not same_import):
+            reason = "a helper from an earlier cell uses the notebook's, and the two would become one"
+            raise BadInput(f"Rename {name} in this cell: {reason}.\n{self._place(name)}")
+        self._bound[name] = value
+        return True
+
+    def _need_module(self, module: str) -> str:
+        self._imports[f"import {module}"] = None
+        return module
+
+    def _import_submodules(self, name: str, module: ModuleType, user: str) -> None:
+        """`import scipy.special` leaves only the name scipy behind."""
+        for chain in re.findall(rf"(?<![\w.]){name}((?:\.\w+)+)", user):
+            path = module.__name__
+            for part in chain.split(".")[1:]:
+                path += f".{part}"
+                if getattr(sys.modules.get(path), "__spec__", None) and not part.startswith("_"):
+                    self._imports[f"__import__({path!r})"] = None
+
+    def _define(self, value: Any) -> str:
+        """Write down a kernel, or a function or class of the notebook's, and return an expression for it."""
+        if hasattr(type(value), "_to_json"):
+            return f"{self._need_module('kernellab')}.Kernel.from_json({value._to_json()!r})"
+        if id(value) in self._defined:
+            return self._defined[id(value)]
+        helper = find_helper(value, (self._namespace or {}).get("In", ())) if callable(value) else None
+        if helper is None:
+            raise Unwritable(value)
+        if helper.function not in (None, value) and not helper.is_decorated:  # wrapped after it was defined
+            if type(value).__name__ != "JITFunction":
+                raise Unwritable(value)
+            return f"{self._need_module('triton')}.jit({self._define(helper.function)})"
+        # A name that now means something else, or is the cell's own, cannot be bound at the top level.
+        namespace = helper.function.__globals__ if helper.function else self._namespace or {}
+        enclosed = _enclosed_values(helper)
+        if helper.name and not enclosed and namespace.get(helper.name) is value and helper.name not in self._own_names:
+            self._claim(helper.name, value)
+            self._defined[id(value)] = helper.name
+            self._supply_for(helper, namespace, enclosed)
+            self._statements.append(
+                marker("an earlier cell", helper.line) + helper.text + self._defaults(helper, value)
+            )
+            return helper.name
+        name = self._defined[id(value)] = f"_helper_{len(self._defined)}"
+        self._supply_for(helper, namespace, enclosed)
+        body = "".join(f"{key} = {self._literals.write(item)}\n" for key, item in enclosed.items())
+        body += (helper.text if helper.name else f"function = {helper.text}\n") + self._defaults(helper, value)
+        body += f"return {helper.name or 'function'}\n"
+        self._statements.append(
+            f"{marker('a helper from an earlier cell')}def {name}():\n{textwrap.indent(body, '    ')}{name} = {name}()"
+        )
+        return name
+
+    def _supply_for(self, helper: Helper, namespace: Mapping[str, Any], enclosed: Mapping[str, Any]) -> None:
+        for name in free_names(helper.text):
+            if name not in enclosed:
+                self._supply(name, namespace, helper.text)
+
+    def _defaults(self, helper: Helper, value: Any) -> str:
+        """Defaults were worked out when the function was defined, from names that may have changed since."""
+        if helper.function is not value or not value.__defaults__:
+            return ""
+        arguments = next(node for node in ast.walk(ast.parse(helper.text)) if isinstance(node, ast.arguments))
+        if all(isinstance(default, ast.Constant) for default in arguments.defaults):
+            return ""
+        return f"{helper.name or 'function'}.__defaults__ = {self._literals.write(value.__defaults__)}\n"
+
+    def _explain(self, name: str, value: Any) -> str:
+        holder = next((key for key, item in reversed(self._bound.items()) if item is value), None)
+        kind = f"a {type(value).__name__}"
+        subject = f"{name} is {kind}" if holder == name else f"{name} uses {holder + ', ' if holder else ''}{kind}"
+        advice = "Make it an input of the definition, or create it in this cell."
+        return f"{subject} from an earlier cell, which cannot be written into the kernel's source. {advice}"
+
+    def _place(self, name: str) -> Location:
+        nodes = ast.walk(ast.parse(self._cell))
+        uses = [(n.lineno, n.col_offset) for n in nodes if isinstance(n, ast.Name) and n.id == name]
+        line, column = min(uses, default=(2, None))
+        return Location.in_lines(self._cell.split("\n"), line, self._origin, column)
+
+
+def _enclosed_values(helper: Helper) -> dict[str, Any]:
+    """What a nested function took from the function around it."""
+    if helper.function is None:
+        return {}
+    cells = zip(helper.function.__code__.co_freevars, helper.function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if name != helper.name}

@@ -1,0 +1,91 @@
+"""Putting an exception from a user's code into words, with their lines and none of ours."""
+
+import linecache
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from ..errors import CompileError, KernelLabError, Unsupported
+from ..locations import Location, is_users, jit_functions
+from .scopes import describe_syntax_error
+
+_GPU_LIBRARIES = {"triton", "cuda", "cudnn", "cupy", "cutlass", "flash_attn", "flashinfer", "tilelang", "tvm_ffi"}
+_MAX_FRAMES, _MAX_MESSAGE = 3, 2000
+
+
+def translate(error: BaseException) -> KernelLabError | None:
+    """Our own error for one that is about building, or about this machine. None for any other."""
+    if isinstance(error, KernelLabError):
+        return error
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        place = Location.in_file(error.filename, error.lineno, (error.offset or 1) - 1)
+        return CompileError(describe_syntax_error(error, place))
+    if _is_triton_error(error):
+        return CompileError(_describe_triton_error(error, [frame for frame, _ in frames]))
+    if isinstance(error, ModuleNotFoundError) and (library := (error.name or "").partition(".")[0]) in _GPU_LIBRARIES:
+        advice = " It exists only for Linux; PyTorch kernels work everywhere." if error.name == "triton" else ""
+        return Unsupported(f"This needs {error.name or library}, which is not installed.{advice}\n{_lines_of(error)}")
+    if frames and _needs_gpu(error, *frames[-1]):
+        return Unsupported(f"This code asks for a GPU, and is not running on one.\n{_lines_of(error)}")
+    return None
+
+
+def describe(error: BaseException) -> str:
+    if ours := translate(error):
+        return str(ours).rstrip()
+    what = f"It called exit({error.code!r})." if isinstance(error, SystemExit) else _headline(error)
+    return f"{what}\n{_lines_of(error)}".rstrip()
+
+
+def users_lines(frames: Iterable[tuple[str, int]]) -> str:
+    """The innermost few of the user's own frames, from files and lines listed outermost first."""
+    own = list(dict.fromkeys(frame for frame in frames if is_users(frame[0])))
+    return "\n".join(str(Location.in_file(*frame)) for frame in own[-_MAX_FRAMES:])
+
+
+def _lines_of(error: BaseException) -> str:
+    return users_lines((frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
+
+
+def _headline(error: BaseException) -> str:
+    text = str(error).strip()
+    text = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + " …"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _needs_gpu(error: BaseException, frame: FrameType, line: int) -> bool:
+    import torch
+
+    code = frame.f_code
+    if frame.f_globals.get("__name__") == "torch.cuda" and code.co_name == "_lazy_init":
+        return True
+    on_cpu = any(isinstance(value, torch.Tensor) and value.is_cpu for value in frame.f_locals.values())
+    return isinstance(error, AssertionError) and on_cpu and ".is_cuda" in linecache.getline(code.co_filename, line)
+
+
+def _is_triton_error(error: BaseException | None) -> bool:
+    return type(error).__module__ == "triton.compiler.errors" and hasattr(error, "node")
+
+
+def _describe_triton_error(error: Any, frames: list[FrameType]) -> str:
+    """Triton counts lines from the function's `def`, and wraps an error once for each call that led to it."""
+    selves = (frame.f_locals.get("self") for frame in frames)
+    kernel = next((value for value in selves if hasattr(value, "raw_src")), None)
+    functions = {function.src: function for function in jit_functions(kernel)} if kernel is not None else {}
+    places, message = [], ""
+    while _is_triton_error(error):
+        function = functions.get(error.src)
+        if function is not None and hasattr(error.node, "lineno") and is_users(function.fn.__code__.co_filename):
+            decorators, header = next(
+                (n, text) for n, text in enumerate(function.raw_src) if text.lstrip().startswith("def ")
+            )
+            line = function.starting_line_number + decorators + error.node.lineno - 1
+            column = error.node.col_offset + len(header) - len(header.lstrip())
+            places.append(str(Location.in_file(function.fn.__code__.co_filename, line, column)))
+        is_assertion = type(error).__name__ == "CompileTimeAssertionFailure"
+        message = f"tl.static_assert failed. {error.error_message}" if is_assertion else error.error_message or message
+        last, error = error, error.__cause__
+    message = message or (_headline(error) if error else "")
+    return "\n".join([f"Triton cannot compile this: {message.strip()}", *(places or [str(last)])])

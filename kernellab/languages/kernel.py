@@ -1,0 +1,161 @@
+"""A Kernel: a solution that can be called like a function, in the user's own process."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import BadInput, KernelLabError, choices
+from ..spec.definition import Definition
+from ..spec.display import Displayed
+from ..spec.dtypes import shape_fits
+from ..spec.problem import Problem
+from ..spec.solution import Solution
+from ..spec.workload import Workload
+from . import build
+from .built import Built
+from .failures import describe, translate
+
+
+class Kernel(Displayed):
+    """Call it with the definition's inputs to get the outputs: one tensor, or a tuple of several.
+
+    A call runs in this process, without the protection that `bench` gives against crashes and hangs. Axes are read
+    from the inputs' shapes; give any other by keyword. What the source defines is there as attributes.
+    """
+
+    def __init__(self, solution: Solution, problem: Problem) -> None:
+        self.solution = solution
+        self.problem = problem
+        self._loaded: tuple[Definition, Built] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.solution.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        from ..devices import open_device
+        from ..tensors.outputs import allocate_outputs, named_outputs
+
+        definition = self.problem.definition
+        given_axes = {name: kwargs.pop(name) for name in definition.var_axes if name in kwargs}
+        inputs = self._bind(args, kwargs)
+        axes = self._read_axes(inputs, given_axes)
+        places = {str(value.device) for value in inputs.values() if isinstance(value, torch.Tensor)}
+        if len(places) > 1:
+            raise BadInput(f"{self.name}: the inputs are on different devices: {', '.join(sorted(places))}")
+        device = open_device(next(iter(places), None))
+        with device.active(), _errors_in_users_terms():
+            built = self._built()
+            passed = allocate_outputs(definition, axes, device.torch_device) if built.takes_outputs else []
+            returned = built.function(*inputs.values(), *passed)
+            outputs = tuple(
+                named_outputs(definition, passed if built.takes_outputs else returned, device.torch_device).values()
+            )
+        return outputs[0] if len(outputs) == 1 else outputs or None
+
+    def __getattr__(self, name: str) -> Any:
+        # Notebooks probe objects for all sorts of attributes, which must not run the source.
+        if name.startswith("__") or "solution" not in vars(self) or name not in self.solution.entry_file.content:
+            raise AttributeError(f"the kernel has no attribute {name!r}")
+        with _errors_in_users_terms():
+            names = self._built().names
+        if name not in names:
+            raise AttributeError(
+                f"{self.name} defines no {name!r}. {choices(name, (n for n in names if n[:2] != '__'))}"
+            )
+        return names[name]
+
+    @classmethod
+    def from_json(cls, text: str) -> "Kernel":
+        """The form in which a kernel is written into the source of another that calls it."""
+        data = json.loads(text)
+        problem = Problem(
+            Definition.parse(data["definition"], "definition"), [Workload.parse(data["workload"], "workload")]
+        )
+        return cls(Solution.parse(data["solution"], "solution"), problem)
+
+    def _to_json(self) -> str:
+        solution, definition = (model.model_dump(mode="json") for model in (self.solution, self.problem.definition))
+        return json.dumps({"solution": solution, "definition": definition, "workload": {"axes": self._fixed_axes()}})
+
+    def _built(self) -> Built:
+        definition = self.problem.definition
+        if self._loaded is None or self._loaded[0] is not definition:
+            self._loaded = definition, build(self.solution, definition)
+        return self._loaded[1]
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        specs = self.problem.definition.inputs
+        usage = f"Call it as {self.name}({', '.join(specs)})."
+        if len(args) > len(specs):
+            raise BadInput(f"{self.name} got too many arguments: it takes the inputs, and returns the outputs. {usage}")
+        given = dict(zip(specs, args, strict=False))
+        for name in kwargs.keys() - (specs.keys() - given.keys()):
+            raise BadInput(
+                f"{self.name} got {'two values for' if name in given else 'an unknown argument'} {name}. {usage}"
+            )
+        given = {name: spec.default for name, spec in specs.items() if spec.default is not None} | given | kwargs
+        if missing := [name for name in specs if name not in given]:
+            raise BadInput(f"{self.name} needs {', '.join(missing)}. {usage}")
+        return {name: given[name] for name in specs}
+
+    def _read_axes(self, inputs: Mapping[str, Any], given: Mapping[str, int]) -> dict[str, int]:
+        import torch
+
+        from ..tensors.dtypes import describe as describe_tensor
+        from ..tensors.dtypes import torch_dtype
+
+        definition = self.problem.definition
+        tensors = {
+            name: spec
+            for name, spec in definition.inputs.items()
+            if spec.shape is not None and inputs[name] is not None
+        }
+        found = dict(given)
+        for name, spec in tensors.items():
+            value = inputs[name]
+            if (
+                not isinstance(value, torch.Tensor)
+                or value.dtype != torch_dtype(spec.dtype)
+                or value.dim() != len(spec.shape or ())
+            ):
+                what = describe_tensor(value) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
+                raise BadInput(f"{self.name}: {name} must be {spec}, not {what}")
+            for axis, size in zip(spec.shape or (), value.shape, strict=True):
+                if axis in definition.var_axes:
+                    found.setdefault(axis, size)
+        if not found.keys() >= set(definition.var_axes):
+            found = self._fixed_axes() | found
+        for axis in set(definition.var_axes) - found.keys():
+            raise BadInput(f"{self.name}: the inputs' shapes do not tell the axis {axis}. Pass it too, as {axis}=…")
+        axes = definition.resolve_axes(found)
+        for name, spec in tensors.items():
+            shape = spec.resolve_shape(axes) or ()
+            if not shape_fits(tuple(inputs[name].shape), shape, spec.dtype):
+                raise BadInput(
+                    f"{self.name}: {name} must be {spec}, here {list(shape)}, not {list(inputs[name].shape)}"
+                )
+        return axes
+
+    def _fixed_axes(self) -> dict[str, int]:
+        """The variable axes that have one value in all the problem's workloads."""
+        values = {axis: {w.axes.get(axis) for w in self.problem.workloads} for axis in self.problem.definition.var_axes}
+        return {axis: size for axis, sizes in values.items() if len(sizes) == 1 and (size := sizes.pop()) is not None}
+
+
+@contextmanager
+def _errors_in_users_terms() -> Iterator[None]:
+    try:
+        yield
+    except KernelLabError:
+        raise
+    except Exception as error:
+        if ours := translate(error):
+            raise ours from None
+        # The exception stays the kernel's own, but a notebook shows only the kernel's lines.
+        shown = [describe(error)]
+        vars(error).setdefault("_render_traceback_", lambda: shown)
+        raise

@@ -1,0 +1,53 @@
+"""Which global names a piece of Python binds, and which it needs from elsewhere."""
+
+import ast
+import re
+import symtable
+import warnings
+from collections.abc import Iterator
+
+from ..errors import CompileError
+from ..locations import Location
+
+
+def parse(text: str, origin: str) -> ast.Module:
+    """Raises CompileError with the line as the user knows it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(text, "<source>", "exec", dont_inherit=True)  # finds more than the parser does
+            return ast.parse(text)
+    except SyntaxError as error:
+        place = Location.in_lines(text.split("\n"), error.lineno or 1, origin, (error.offset or 1) - 1)
+        raise CompileError(describe_syntax_error(error, place)) from None
+    except (RecursionError, MemoryError, ValueError) as error:
+        raise CompileError(f"{origin} cannot be read as Python: {error or 'it is nested too deeply'}") from None
+
+
+def describe_syntax_error(error: SyntaxError, place: Location) -> str:
+    shift = place.line - (error.lineno or 1)
+    message = re.sub(r"(?<=line )\d+", lambda number: str(int(number[0]) + shift), error.msg)
+    return f"{type(error).__name__}: {message}\n{place}"
+
+
+def bound_names(text: str) -> set[str]:
+    """Includes "*" if there is a star import, which may bind anything."""
+    table = symtable.symtable(text, "<source>", "exec")
+    names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+    for scope in _scopes(table):
+        names |= {s.get_name() for s in scope.get_symbols() if s.is_declared_global() and s.is_assigned()}
+    starred = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(ast.parse(text)))
+    return names | {"*"} if starred else names
+
+
+def free_names(text: str) -> list[str]:
+    """The global names that it reads without binding them, built-in ones included."""
+    table, bound = symtable.symtable(text, "<source>", "exec"), bound_names(text)
+    symbols = (symbol for scope in _scopes(table) for symbol in scope.get_symbols())
+    read = (symbol.get_name() for symbol in symbols if symbol.is_referenced() and symbol.is_global())
+    return [name for name in dict.fromkeys(read) if name not in bound]
+
+
+def _scopes(table: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:
+    yield table
+    for child in table.get_children():
+        yield from _scopes(child)

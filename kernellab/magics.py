@@ -1,0 +1,260 @@
+"""The notebook's commands. Each is a few lines over a public function."""
+
+import argparse
+import inspect
+import keyword
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from IPython.core.magic import (
+    Magics,
+    cell_magic,
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+
+from .devices.cpu import emulate_triton
+from .errors import BadInput, Unsupported, choices
+from .languages import cells
+from .languages.kernel import Kernel
+from .options import LineParser, add_bench_options, bench_settings, split_axes, unquote
+from .problems import built_in_problems, load_problem
+from .run.bench import bench
+from .run.expression import time_expression
+from .run.results import Results, Timing
+from .run.session import try_loading
+from .spec.problem import Problem, with_axes
+from .views import show
+from .views.problems import Catalog
+
+_FIRST_LINE = 2  # the editor counts the magic's own line
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_DEFINITION = LineParser("%%definition")
+_DEFINITION.add_argument("--atol", type=float, help="the absolute error allowed (default: by dtype and scale)")
+_DEFINITION.add_argument("--rtol", type=float, help="the relative error allowed (default: by dtype)")
+_DEFINITION.add_argument("--inputs", metavar="FILE", help="a safetensors file of real inputs, by name")
+_KERNEL = LineParser("%%kernel")
+_KERNEL.add_argument("--for", dest="problem", metavar="PROBLEM", help="the problem it solves (default: the latest)")
+_KERNEL.add_argument("--lang", metavar="L", help="triton or pytorch (default: detected)")
+_BENCH = LineParser("%bench")
+add_bench_options(_BENCH, baseline="NAME")
+
+
+def _with_options_of(parser: LineParser) -> Callable[[_Function], _Function]:
+    def document(function: _Function) -> _Function:
+        function.__doc__ = f"{inspect.getdoc(function)}\n\n{parser.format_help()}"
+        return function
+
+    return document
+
+
+@magics_class
+class KernelLabMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._problems: dict[str, Problem] = {}  # the latest comes last
+        self._kernels: dict[str, Kernel] = {}
+        self._broken: set[str] = set()
+
+    @no_var_expand
+    @line_cell_magic
+    @_with_options_of(_DEFINITION)
+    def definition(self, line: str, cell: str | None = None) -> Problem | Catalog:
+        """Define the problem that kernels are to solve, or load one.
+
+        From an annotated PyTorch reference. The workloads are the product of the axis values:
+
+            %%definition softmax M=1,127,4096 N=1024
+            def run(x: "float32[M, N]") -> "float32[M, N]":
+                return torch.softmax(x, dim=-1)
+
+        M,N=(1,4096),(128,512) pairs values. Other annotations:
+
+            "float32[M, N // 2]"                    a dimension that is an expression
+            "int64[M] in 0..V"                      values in a range, the end excluded
+            eps: float = 1e-6                       a scalar
+            -> ("float32[M]", "lse: float32[M]")    several outputs
+
+        An optional `def inputs(axes, device)` returns a dict of any inputs that it makes itself.
+
+            %definition                  lists the problems
+            %definition rmsnorm          loads a built-in one
+            %definition path/to/folder   loads a SOL-ExecBench or FlashInfer-Bench problem
+        """
+        options, words = _DEFINITION.read(line)
+        names, axes = split_axes(words)
+        if cell is not None:
+            name = _one_name(_DEFINITION, names, "%%definition softmax M=128 N=1024")
+            return self._choose(
+                cells.definition(
+                    cell, axes, name=name, namespace=self.shell.user_ns, first_line=_FIRST_LINE, **vars(options)
+                )
+            )
+        if any(value is not None for value in vars(options).values()):
+            raise BadInput("--atol, --rtol and --inputs belong to %%definition, with a reference below it.")
+        if not words:
+            return Catalog(list(({problem.name: problem for problem in built_in_problems()} | self._problems).values()))
+        problem = self._find_problem(unquote(" ".join(names)))
+        return self._choose(with_axes(problem, axes))
+
+    @no_var_expand
+    @cell_magic
+    @_with_options_of(_KERNEL)
+    def kernel(self, line: str, cell: str) -> Kernel:
+        """Build a Triton or PyTorch kernel, and bind NAME to a function that returns its outputs.
+
+            %%kernel fast --for vector_add
+            @triton.jit
+            def add(x, y, out, n, BLOCK: tl.constexpr):
+                i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+                tl.store(out + i, tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
+
+            def run(x, y, out):
+                add[(triton.cdiv(len(x), 1024),)](x, y, out, len(x), BLOCK=1024)
+
+        `run` takes the inputs, and either returns the outputs or takes them, zeroed, as further parameters.
+        torch, triton and tl need no import. Modules, constants, helpers and kernels from earlier cells are
+        written into the kernel as they are now; run the cell again to take up changes.
+
+        Check and time it with `%bench fast`. A call, `fast(x, y)`, runs in the notebook's own process.
+        """
+        options, words = _KERNEL.read(line)
+        name, namespace = _one_name(_KERNEL, words, "%%kernel fused"), self.shell.user_ns
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise BadInput(f"{name!r} cannot name a kernel, as it must be a Python name. Use letters, digits and _.")
+        # If the new text does not build, nothing may go on to report on the old.
+        self._kernels.pop(name, None)
+        self._broken.add(name)
+        if isinstance(namespace.get(name), Kernel):
+            del namespace[name]
+        problem = self._find_problem(options.problem) if options.problem else self._latest_problem()
+        kernel = cells.kernel(
+            cell, problem, name=name, language=options.lang, namespace=namespace, first_line=_FIRST_LINE
+        )
+        try:
+            if printed := try_loading(kernel):
+                print(printed)
+        except Unsupported as reason:
+            print(f"{name} cannot run on this machine. {reason}", file=sys.stderr)
+        self._choose(problem)
+        self._broken.discard(name)
+        self._kernels[name] = namespace[name] = kernel
+        return kernel
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    @_with_options_of(_BENCH)
+    def bench(self, line: str, local_ns: dict[str, Any] | None = None) -> Results | Timing:
+        """Check kernels against the reference, then time those that are right.
+
+            %bench                          every kernel of the latest problem
+            %bench fused tiled M=64,4096    these kernels, with other values of an axis
+            %bench tiled --baseline fused
+            results = %bench fused          results.passed, results.traces, results.save(path)
+
+        Kernels run in a worker process, so a crash or a hang is only a verdict. Interrupting keeps the results so far.
+
+            %bench torch.softmax(x, -1)
+
+        times any call, like %timeit but with its tensors on fresh memory. This form needs no definition, checks
+        nothing, takes no options, and runs in the notebook's own process.
+        """
+        options, words = _BENCH.read(line)
+        namespace = {**self.shell.user_ns, **(local_ns or {})}
+        names, axes = split_axes(words)
+        output = show.LiveOutput(can_redraw=hasattr(self.shell, "kernel"))
+        result: Results | Timing
+        if all(part.isidentifier() for name in names for part in name.split(",")):
+            kernels = [self._find_kernel(part, namespace) for name in names for part in name.split(",")]
+            result = self._bench_kernels(kernels or self._kernels_of_latest(), axes, options, namespace, output)
+        elif axes or any(value is not None for value in vars(options).values()):
+            raise BadInput(f"%bench {' '.join(names)} times a call as it stands, and takes no options or axis values.")
+        else:
+            result = time_expression(" ".join(words), namespace)
+        output.finish(result)
+        return result
+
+    def _bench_kernels(
+        self,
+        kernels: list[Kernel],
+        axes: str,
+        options: argparse.Namespace,
+        namespace: dict[str, Any],
+        output: show.LiveOutput,
+    ) -> Results:
+        baseline = options.baseline
+        if baseline not in (None, "reference", "compile") or isinstance(namespace.get(baseline), Kernel):
+            baseline = self._find_kernel(baseline, namespace)
+        output.begin()
+        try:
+            return bench(
+                *kernels, axes=axes or None, baseline=baseline, progress=output.update, **bench_settings(options)
+            )
+        except Exception:
+            output.erase()
+            raise
+
+    def _choose(self, problem: Problem) -> Problem:
+        """Make it the latest problem. Kernels of an earlier one of that name move over to it."""
+        self._problems.pop(problem.name, None)
+        self._problems[problem.name] = problem
+        for kernel in self._kernels.values():
+            if kernel.problem.name == problem.name:
+                kernel.problem = problem
+        return problem
+
+    def _latest_problem(self) -> Problem:
+        if not self._problems:
+            raise BadInput("There is no problem yet. Write one with %%definition, or choose one from %definition.")
+        return next(reversed(self._problems.values()))
+
+    def _find_problem(self, name: str) -> Problem:
+        if name in self._problems:
+            return self._problems[name]
+        if isinstance(variable := self.shell.user_ns.get(name), Problem):
+            return variable
+        try:
+            return load_problem(name)
+        except BadInput as error:
+            defined = f" This notebook has: {', '.join(self._problems)}." if self._problems and "/" not in name else ""
+            raise type(error)(f"{error}{defined}") from None
+
+    def _kernels_of_latest(self) -> list[Kernel]:
+        problem = self._latest_problem()
+        kernels = [kernel for kernel in self._kernels.values() if kernel.problem.name == problem.name]
+        for name in sorted(self._broken):
+            print(f"{name} is left out: its cell did not build.", file=sys.stderr)
+        if not kernels:
+            raise BadInput(f"{problem.name} has no kernel yet. Write one in a cell that begins %%kernel NAME.")
+        return kernels
+
+    def _find_kernel(self, name: str, namespace: dict[str, Any]) -> Kernel:
+        value = namespace.get(name)
+        if kernel := value if isinstance(value, Kernel) else self._kernels.get(name):
+            return kernel
+        if name in self._broken:
+            raise BadInput(f"The cell of {name} did not build. Mend it and run it again.")
+        if callable(value):
+            raise BadInput(f"{name} was not made by %%kernel. To time it as it is, write a call: %bench {name}(x)")
+        raise BadInput(f"There is no kernel {name}. {choices(name, self._kernels)}")
+
+
+def _one_name(parser: LineParser, words: list[str], example: str) -> str:
+    if len(words) != 1:
+        parser.error(f"give one name, as in `{example}`" + (f", not `{' '.join(words)}`" if words else ""))
+    return unquote(words[0])
+
+
+def register(shell: Any) -> None:
+    if not torch.cuda.is_available():
+        emulate_triton()
+    if KernelLabMagics.__name__ not in shell.magics_manager.registry:  # %reload_ext must not forget the kernels
+        shell.register_magics(KernelLabMagics)
+        shell.events.register("post_run_cell", show.cell_finished)

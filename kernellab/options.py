@@ -1,0 +1,85 @@
+"""Reading a magic's line, and the options that `%bench` and `kernellab bench` share."""
+
+import argparse
+import re
+from typing import Any, NoReturn
+
+from .errors import BadInput, choices
+from .run.session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT
+
+_PIECE = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|.""", re.DOTALL)
+_AXIS_VALUES = re.compile(r"[\w\s,]+=(?!=)")
+
+
+def add_bench_options(parser: argparse.ArgumentParser, baseline: str) -> None:
+    add = parser.add_argument
+    add(
+        "--baseline", metavar=baseline, help="time against this kernel, or `compile` for torch.compile of the reference"
+    )
+    add("--device", metavar="D", help="cpu or cuda:N (default: the first GPU, if there is one)")
+    add(
+        "--timeout",
+        type=float,
+        metavar="S",
+        help=f"seconds a kernel may run per workload (default {DEFAULT_TIMEOUT:g})",
+    )
+    add(
+        "--build-timeout",
+        type=float,
+        metavar="S",
+        help=f"seconds it may take to build (default {DEFAULT_BUILD_TIMEOUT:g})",
+    )
+    add("--seed", type=int, metavar="N", help="the seed of the inputs (default: a new one)")
+    add("--all", action="store_true", default=None, dest="all_workloads", help="also run GPU-sized workloads on a CPU")
+
+
+def bench_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """Those of the shared options that were given, as arguments of `bench`. The baseline is the caller's to look up."""
+    names = ("device", "timeout", "build_timeout", "seed", "all_workloads")
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+
+
+class LineParser(argparse.ArgumentParser):
+    """Takes the options out of a magic's line, and leaves its other words."""
+
+    def __init__(self, magic: str) -> None:
+        super().__init__(prog=magic, usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False)
+
+    def read(self, line: str) -> tuple[argparse.Namespace, list[str]]:
+        options, words = self.parse_known_args(split_words(line))
+        for word in words:
+            if word.startswith("--"):
+                self.error(f"unknown option {word}. {choices(word, self._option_string_actions)}")
+        for name, value in vars(options).items():
+            if isinstance(value, str):
+                setattr(options, name, unquote(value))
+        return options, words
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{self.prog}: {message.rstrip('.')}. For help, run {self.prog}?")
+
+
+def split_words(line: str) -> list[str]:
+    """Split at spaces, except in brackets and quotes and around `,` and `=`. A trailing comment is dropped."""
+    words, depth = [""], 0
+    for piece in _PIECE.findall(line):
+        if piece == "#":
+            break
+        depth += (piece in "([{") - (piece in ")]}")
+        if piece.isspace() and depth <= 0:
+            if words[-1] and words[-1][-1] not in ",=":
+                words.append("")
+        elif piece in ",=" and not words[-1] and len(words) > 1:
+            words[-2:] = [words[-2] + piece]
+        else:
+            words[-1] += piece
+    return [word for word in words if word]
+
+
+def split_axes(words: list[str]) -> tuple[list[str], str]:
+    """The words that are not `AXIS=V,V`, and the text of those that are."""
+    return [w for w in words if not _AXIS_VALUES.match(w)], " ".join(w for w in words if _AXIS_VALUES.match(w))
+
+
+def unquote(word: str) -> str:
+    return word[1:-1] if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"" else word

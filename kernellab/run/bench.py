@@ -1,0 +1,180 @@
+"""Checking and timing kernels on a problem's workloads."""
+
+import math
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .. import languages
+from ..errors import BadInput, plural
+from ..languages.kernel import Kernel
+from ..languages.python import reference_solution
+from ..spec.dtypes import describe_bytes
+from ..spec.problem import Problem, blaming, check_blobs, check_workload, describe_axes, oddities, origin_of, with_axes
+from ..spec.solution import Solution
+from ..spec.sweep import Axes
+from ..spec.trace import Evaluation, Status, Trace
+from ..spec.workload import Workload
+from .activity import Activity, Party, Stage
+from .messages import Ready, Task
+from .results import Results
+from .session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT, Session
+from .verdicts import evaluation
+from .worker import keep_worker_ready
+
+# The inputs, the copy of them that a call gets, and the outputs of both kernel and reference.
+_COPIES_IN_MEMORY = 3
+
+
+def bench(
+    *kernels: Kernel,
+    axes: Axes | None = None,
+    baseline: Kernel | str | None = None,
+    device: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    build_timeout: float = DEFAULT_BUILD_TIMEOUT,
+    seed: int | None = None,
+    all_workloads: bool = False,
+    progress: Callable[[Results], None] | None = None,
+) -> Results:
+    """Check kernels of one problem against its reference, then time those that are right, in a worker process.
+
+    axes: values in place of the problem's own, as "M=1,127" or {"M": [1, 127]}.
+    baseline: what to time against instead of the reference: another kernel, or "compile" for `torch.compile` of it.
+    device: "cpu" or "cuda:N". By default the first GPU, if there is one.
+    timeout: the seconds that a kernel may run on one workload. Building has `build_timeout`.
+    seed: for the inputs. By default a new one, which each trace records.
+    all_workloads: also run GPU-sized workloads on a CPU.
+    progress: called with the results so far, at the start and after each trace.
+
+    An interrupt ends the run, and the results so far are returned with `interrupted` set.
+    """
+    problem = _common_problem([*kernels, baseline] if kernels and isinstance(baseline, Kernel) else kernels)
+    problem = problem if axes is None and problem.workloads else _swept(problem, axes)
+    solutions = list({kernel.name: kernel.solution for kernel in kernels}.values())
+    against = _baseline_solution(baseline, problem)
+    _check_before_running(problem, [*solutions, *filter(None, [against])], timeout, build_timeout, seed)
+    results = Results(notes=oddities(problem))
+    seed = secrets.randbelow(2**31) if seed is None else seed
+    try:
+        with Session(problem, device and str(device), seed, timeout, build_timeout) as session:
+            run = _Run(session, session.start(), problem, results.notes)
+            workloads = run.choose_workloads(all_workloads)
+            results.planned = len(workloads) * len(solutions)
+            if progress:
+                progress(results)
+            for workload in workloads:
+                for trace in run.traces(workload, solutions, against):
+                    results.traces.append(trace)
+                    if progress:
+                        progress(results)
+    except KeyboardInterrupt:
+        results.interrupted = True
+    keep_worker_ready()
+    return results
+
+
+class _Run:
+    def __init__(self, session: Session, ready: Ready, problem: Problem, notes: list[str]) -> None:
+        self._session, self._ready, self._problem, self._notes = session, ready, problem, notes
+        self._failed_to_load: dict[str, Evaluation] = {}
+
+    def choose_workloads(self, everything: bool) -> list[Workload]:
+        workloads = self._problem.workloads
+        large = [workload for workload in workloads if workload.gpu_sized]
+        if self._ready.environment.device == "cpu" and not everything and 0 < len(large) < len(workloads):
+            listed = "; ".join(describe_axes(workload.axes) for workload in large[:4]) + "; …" * (len(large) > 4)
+            count = plural(len(large), "GPU-sized workload")
+            self._notes.append(f"Left out on a CPU: {count} ({listed}). To run everything, add --all.")
+            workloads = [workload for workload in workloads if not workload.gpu_sized]
+        if all(self._too_large(workload) for workload in workloads):
+            raise BadInput(self._too_large(workloads[0]))
+        return workloads
+
+    def traces(self, workload: Workload, solutions: Sequence[Solution], baseline: Solution | None) -> Iterator[Trace]:
+        # The baseline is checked first, as a speed-up over a wrong kernel would mean nothing.
+        own = self._evaluate(baseline, workload, baseline) if baseline else None
+        if baseline and own and own.status != Status.PASSED:
+            self._fall_back(baseline, workload, own)
+        usable = baseline if own and own.status == Status.PASSED else None
+        for solution in solutions:
+            result = own if own and solution == baseline else self._evaluate(solution, workload, usable)
+            yield Trace(definition=self._problem.name, solution=solution.name, workload=workload, evaluation=result)
+
+    def _evaluate(self, solution: Solution, workload: Workload, baseline: Solution | None) -> Evaluation:
+        if reason := self._too_large(workload):
+            return evaluation(Status.UNSUPPORTED, self._ready.environment, message=reason, log=reason)
+        if solution.name in self._failed_to_load:
+            return self._failed_to_load[solution.name]
+        outcome = self._session.ask(Task(solution=solution, workload=workload, baseline=baseline))
+        if outcome.failed_in == Activity(Party.KERNEL, Stage.LOADING):
+            self._failed_to_load[solution.name] = outcome.evaluation
+        if baseline and outcome.failed_in and outcome.failed_in.party == Party.BASELINE:
+            self._fall_back(baseline, workload, outcome.evaluation)
+            return self._evaluate(solution, workload, None)
+        return outcome.evaluation
+
+    def _fall_back(self, baseline: Solution, workload: Workload, failure: Evaluation) -> None:
+        reason = failure.message.partition("\n")[0]
+        self._notes.append(
+            f"The baseline {baseline.name} did not pass on {describe_axes(workload.axes)}, so the speed-ups there are "
+            f"over the reference. {failure.status}: {reason}"
+        )
+
+    def _too_large(self, workload: Workload) -> str:
+        size, free = self._problem.definition.count_bytes(workload.axes), self._ready.available_memory
+        if size * _COPIES_IN_MEMORY <= free:
+            return ""
+        return (
+            f"{origin_of(self._problem, workload)}: too large for memory. Its tensors are {describe_bytes(size)}, "
+            f"checking them takes about {describe_bytes(size * _COPIES_IN_MEMORY)}, "
+            f"and {self._ready.environment.device} has {describe_bytes(free)} free. Try smaller axes."
+        )
+
+
+def _common_problem(kernels: Sequence[Any]) -> Problem:
+    if not kernels:
+        raise BadInput("bench needs at least one kernel")
+    by_name: dict[str, Kernel] = {}
+    for kernel in kernels:
+        if not isinstance(kernel, Kernel):
+            raise BadInput(f"bench takes kernels made by kernel() or load_kernel(), not {kernel!r:.60}")
+        if by_name.setdefault(kernel.name, kernel).solution != kernel.solution:
+            raise BadInput(f"two different kernels are called {kernel.name}: give each a name of its own")
+        first: Kernel = kernels[0]
+        if kernel.problem.definition != first.problem.definition:
+            other = kernel.problem.name if kernel.problem.name != first.problem.name else "another definition of it"
+            raise BadInput(f"{first.name} is for {first.problem.name} and {kernel.name} for {other}: bench them apart")
+    return first.problem
+
+
+def _swept(problem: Problem, axes: Axes | None) -> Problem:
+    if not axes and not problem.workloads and problem.definition.var_axes:
+        example = " ".join(f"{axis}=128" for axis in problem.definition.var_axes)
+        raise BadInput(f"{problem.name} has no workloads. Give its axes values, as in {example}")
+    return with_axes(problem, axes or "")
+
+
+def _baseline_solution(baseline: Kernel | str | None, problem: Problem) -> Solution | None:
+    if isinstance(baseline, Kernel):
+        return baseline.solution
+    if baseline not in (None, "reference", "compile"):
+        raise BadInput(f'the baseline must be a kernel, "reference" or "compile", not {baseline!r:.60}')
+    return reference_solution(problem.definition, compiled=True) if baseline == "compile" else None
+
+
+def _check_before_running(
+    problem: Problem, solutions: Sequence[Solution], timeout: float, build_timeout: float, seed: int | None
+) -> None:
+    for name, seconds in (("timeout", timeout), ("build timeout", build_timeout)):
+        if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds <= 0:
+            raise BadInput(f"the {name} must be a number of seconds above 0, not {seconds!r}")
+    if not isinstance(seed, int | None):
+        raise BadInput(f"the seed must be a whole number, not {seed!r}")
+    for solution in (reference_solution(problem.definition), *solutions):
+        with blaming(solution.name):
+            languages.check(solution, problem.definition)
+    for workload in problem.workloads:
+        with blaming(origin_of(problem, workload)):
+            check_workload(problem.definition, workload)
+            check_blobs(problem, workload)

@@ -1,0 +1,73 @@
+"""The notebook's handle on the server."""
+
+import atexit
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from .messages import Surroundings
+
+# Libraries read these when they are imported, so a change needs a new server. They set the exceptions themselves.
+_READ_AT_IMPORT = ("CUDA_", "NVIDIA_", "OMP_", "GOMP_", "MKL_", "ATEN_", "TORCH", "PYTORCH_", "TRITON_", "LD_")
+_SET_BY_LIBRARIES = ("CUDA_MODULE_LOADING", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_PROGRAM = """\
+import sys
+control, notebook, *sys.path[:] = sys.argv[1:]
+from kernellab.run.server import serve
+serve(int(control), int(notebook))
+"""
+
+
+class Server:
+    def __init__(self) -> None:
+        surroundings = Surroundings.current()
+        self._settings, self._owner = _import_settings(surroundings), os.getpid()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the server)
+        self._control, theirs = socket.socketpair()
+        # The notebook's folder is left out: a user's `random.py` must not break the imports here.
+        path = [entry for entry in surroundings.path if entry not in ("", surroundings.folder)]
+        arguments = [str(theirs.fileno()), str(os.getpid()), *path, str(Path(__file__).parents[2])]
+        with theirs:
+            self._process = subprocess.Popen(
+                # Unbuffered, or what native code prints would be lost in a crash.
+                [sys.executable, "-u", "-c", _PROGRAM, *arguments],
+                env={"OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES", **surroundings.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=self._errors,
+                stderr=self._errors,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        atexit.register(self.close)
+
+    @property
+    def is_usable(self) -> bool:
+        alive = self._process.poll() is None
+        return alive and self._settings == _import_settings(Surroundings.current())
+
+    def request(self, kind: bytes, descriptors: list[int]) -> None:
+        with suppress(ConnectionError):  # the worker's lifeline will tell
+            socket.send_fds(self._control, [kind], descriptors)
+
+    def errors(self) -> str:
+        return (
+            "" if self._errors.closed else os.pread(self._errors.fileno(), 1 << 20, 0).decode(errors="replace")[-2000:]
+        )
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._control.close()
+        self._errors.close()
+        if self._owner == os.getpid():
+            self._process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(2)
+
+
+def _import_settings(surroundings: Surroundings) -> dict[str, str]:
+    items = surroundings.environment.items()
+    return {name: value for name, value in items if name.startswith(_READ_AT_IMPORT) and name not in _SET_BY_LIBRARIES}

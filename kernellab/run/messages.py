@@ -1,0 +1,93 @@
+"""What passes between the notebook and a worker: JSON of source text and plain data, never tensors or pickles."""
+
+import json
+import os
+import sys
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from ..spec.definition import Definition
+from ..spec.solution import Solution
+from ..spec.trace import Environment, Evaluation
+from ..spec.workload import Workload
+from .activity import Activity
+
+
+class Surroundings(BaseModel):
+    """The notebook as it is now, which may not be as it was when the server started."""
+
+    folder: str
+    path: list[str]
+    environment: dict[str, str]
+
+    @classmethod
+    def current(cls) -> "Surroundings":
+        try:
+            folder = os.getcwd()
+        except FileNotFoundError:
+            folder = "/"
+        # Triton's interpreter gets bfloat16 wrong and checks no bounds.
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        return cls(folder=folder, path=[str(entry) for entry in sys.path], environment=environment)
+
+
+class Job(BaseModel):
+    """The first message: what all of a worker's tasks share. The answer is Ready or Refused."""
+
+    kind: Literal["job"] = "job"
+    surroundings: Surroundings
+    device: str | None
+    definition: Definition
+    blob_roots: list[str]
+    seed: int
+    timeout: float
+
+
+class Load(BaseModel):
+    """Only run a solution's top-level code. The answer is Outcome."""
+
+    kind: Literal["load"] = "load"
+    solution: Solution
+
+
+class Task(BaseModel):
+    """Check a solution on a workload and, if it is right, time it. The answer is Outcome."""
+
+    kind: Literal["task"] = "task"
+    solution: Solution
+    workload: Workload
+    baseline: Solution | None
+    """None for the reference."""
+
+
+class Ready(BaseModel):
+    kind: Literal["ready"] = "ready"
+    environment: Environment
+    available_memory: int
+    pid: int
+
+
+class Refused(BaseModel):
+    kind: Literal["refused"] = "refused"
+    message: str
+
+
+class Outcome(BaseModel):
+    kind: Literal["outcome"] = "outcome"
+    evaluation: Evaluation
+    failed_in: Activity | None = None
+    worker_is_harmed: bool = False
+
+
+Message = Job | Load | Task | Ready | Refused | Outcome
+_adapter: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+
+
+def encode(message: Message) -> bytes:
+    # Python's json, unlike pydantic's, carries the lone surrogates that paths and environments can hold.
+    return json.dumps(message.model_dump()).encode()
+
+
+def decode(data: bytes) -> Message:
+    return _adapter.validate_python(json.loads(data))

@@ -1,0 +1,79 @@
+"""One job's dealings with workers, which are replaced whenever a kernel harms one."""
+
+from types import TracebackType
+from typing import Self
+
+from ..errors import CompileError, Unsupported
+from ..languages.kernel import Kernel
+from ..spec.problem import Problem
+from ..spec.trace import Status
+from .messages import Job, Load, Outcome, Ready, Surroundings, Task
+from .verdicts import evaluation, status_of_failure
+from .worker import Lost, Worker, take_worker
+
+DEFAULT_TIMEOUT, DEFAULT_BUILD_TIMEOUT = 60.0, 300.0
+
+
+class Session:
+    def __init__(
+        self,
+        problem: Problem,
+        device: str | None = None,
+        seed: int = 0,
+        timeout: float = DEFAULT_TIMEOUT,
+        build_timeout: float = DEFAULT_BUILD_TIMEOUT,
+        leave_spare: bool = False,
+    ) -> None:
+        self._job = Job(
+            surroundings=Surroundings.current(),
+            device=device,
+            definition=problem.definition,
+            blob_roots=[str(root) for root in problem.blob_roots],
+            seed=seed,
+            timeout=timeout,
+        )
+        self._build_timeout, self._leave_spare = build_timeout, leave_spare
+        self._worker: Worker | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._dismiss()
+
+    def start(self) -> Ready:
+        self._worker = take_worker(self._leave_spare)
+        self._ready = self._worker.begin(self._job)
+        return self._ready
+
+    def ask(self, request: Load | Task) -> Outcome:
+        if self._worker is None:
+            self.start()
+        assert self._worker is not None
+        answer, printed = self._worker.ask(request, self._job.timeout, self._build_timeout)
+        if isinstance(answer, Lost):
+            status = status_of_failure(answer.activity, answer.timed_out)
+            lost = evaluation(status, self._ready.environment, message=answer.message)
+            answer = Outcome(evaluation=lost, failed_in=answer.activity, worker_is_harmed=True)
+        assert isinstance(answer, Outcome)
+        if answer.worker_is_harmed:
+            self._dismiss()
+        log = "\n".join(filter(None, [answer.evaluation.message, printed]))
+        answer.evaluation = answer.evaluation.model_copy(update={"log": log, "seed": self._job.seed})
+        return answer
+
+    def _dismiss(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+
+
+def try_loading(kernel: Kernel) -> str:
+    """Run a kernel's top-level code in a worker, where it can do the notebook no harm. Returns what it printed."""
+    with Session(kernel.problem, leave_spare=True) as session:
+        result = session.ask(Load(solution=kernel.solution)).evaluation
+    if result.status != Status.PASSED:
+        raise (Unsupported if result.status == Status.UNSUPPORTED else CompileError)(result.log)
+    return result.log

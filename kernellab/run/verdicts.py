@@ -1,0 +1,19 @@
+"""The status for a kernel that did not get as far as a comparison."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from ..spec.trace import Environment, Evaluation, Status
+from .activity import Activity, Party, Stage
+
+
+def evaluation(status: Status, environment: Environment, **fields: Any) -> Evaluation:
+    return Evaluation(status=status, environment=environment, timestamp=datetime.now(UTC).isoformat(), **fields)
+
+
+def status_of_failure(activity: Activity, timed_out: bool = False) -> Status:
+    if activity.party == Party.REFERENCE:
+        return Status.INVALID_REFERENCE
+    if timed_out:
+        return Status.TIMEOUT
+    return Status.RUNTIME_ERROR if activity.stage == Stage.RUNNING else Status.COMPILE_ERROR

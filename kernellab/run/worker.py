@@ -1,0 +1,183 @@
+"""The notebook's handle on a worker process, for which a crash or a hang is just another answer."""
+
+import os
+import selectors
+import signal
+import socket
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from ..errors import BadInput, KernelLabError
+from ..languages.failures import users_lines
+from .activity import STACK_SIGNAL, Activity, Board, Party, Stage
+from .launch import Server
+from .log import Log
+from .messages import Job, Message, Ready, Refused, decode, encode
+from .server import NEEDED_NOW, SPARE
+
+_TICK = 0.05
+_STARTUP_LIMIT = 600.0
+
+_lock = threading.Lock()
+_server: Server | None = None
+_spare: "Worker | None" = None
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The worker died, or was killed for taking too long."""
+
+    activity: Activity
+    timed_out: bool
+    message: str
+
+
+class Worker:
+    def __init__(self, server: Server, kind: bytes) -> None:
+        self._server, self._board, self._pid = server, Board(), 0
+        self._lifeline, their_lifeline = socket.socketpair()
+        ours, theirs = socket.socketpair()
+        self._connection = Connection(ours.detach())
+        self._output, their_output = os.pipe()
+        os.set_blocking(self._output, False)
+        with their_lifeline, theirs, open(their_output, "wb"):
+            server.request(kind, [their_lifeline.fileno(), theirs.fileno(), their_output, self._board.file.fileno()])
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._connection.closed and not self._connection.poll()
+
+    def begin(self, job: Job) -> Ready:
+        answer, output = self.ask(job, _STARTUP_LIMIT, _STARTUP_LIMIT)
+        if isinstance(answer, Ready):
+            self._pid = answer.pid
+            return answer
+        if isinstance(answer, Refused):
+            raise BadInput(answer.message)
+        details = "\n".join(filter(None, [getattr(answer, "message", ""), output, self._server.errors()]))
+        raise KernelLabError(f"The worker process could not start. {details}")
+
+    def ask(self, message: Message, timeout: float, build_timeout: float) -> tuple[Message | Lost, str]:
+        """The answer, and what the worker printed meanwhile. Each party's running and building is limited apart."""
+        log = Log()
+        with suppress(ConnectionError):  # the lifeline will tell
+            self._connection.send_bytes(encode(message))
+        answer = self._wait(log, timeout, build_timeout)
+        for _ in range(64):  # bounded, as a thread or process of the kernel's may still be printing
+            if not self._read_output(log):
+                break
+        return answer, log.text()
+
+    def close(self) -> None:
+        if not self._connection.closed:
+            with suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_RDWR)  # a plain close is not seen while a fork of ours holds it
+            for each in (self._lifeline, self._connection, self._board.file):
+                each.close()
+            os.close(self._output)
+
+    def _wait(self, log: Log, timeout: float, build_timeout: float) -> Message | Lost:
+        spent: Counter[Activity] = Counter()
+        with selectors.DefaultSelector() as selector:
+            for source in (self._connection, self._output, self._lifeline):
+                selector.register(source, selectors.EVENT_READ)
+            checked = time.monotonic()
+            while True:
+                ready = [key.fileobj for key, _ in selector.select(_TICK)]
+                if self._output in ready and self._read_output(log) == b"":
+                    selector.unregister(self._output)
+                if self._connection in ready:
+                    try:
+                        return decode(self._connection.recv_bytes())
+                    except (EOFError, ConnectionError):
+                        selector.unregister(self._connection)
+                elif self._lifeline in ready:
+                    return self._death()
+                activity, now = self._board.activity, time.monotonic()
+                # Bounded, so that time for which this process was suspended is not held against the kernel.
+                spent[activity] += int(min(now - checked, 1.0) * 1e6)
+                checked = now
+                own_run = activity.stage == Stage.RUNNING and activity.party != Party.KERNELLAB
+                if spent[activity] > (limit := timeout if own_run else build_timeout) * 1e6:
+                    return self._hang(activity, limit, "--timeout" if own_run else "--build-timeout")
+
+    def _read_output(self, log: Log) -> bytes | None:
+        try:
+            data = os.read(self._output, 1 << 20)
+        except BlockingIOError:
+            return None
+        log.add(data)
+        return data
+
+    def _death(self) -> Lost:
+        code = None
+        with suppress(ValueError, ConnectionError):
+            code = int(self._lifeline.recv(16))
+        if code is None:
+            what = "lost its process"
+        elif code >= 0:
+            what = f"ended its process with exit status {code}"
+        elif code == -signal.SIGKILL:
+            what = "was killed, which usually means that memory ran out"
+        else:
+            what = f"crashed: {signal.strsignal(-code)}"
+        return self._lost(self._board.activity, False, f"{what}.")
+
+    def _hang(self, activity: Activity, limit: float, flag: str) -> Lost:
+        if self._pid:
+            with suppress(OSError):
+                os.kill(self._pid, STACK_SIGNAL)
+            deadline = time.monotonic() + 0.3
+            while not users_lines(self._board.stack()) and time.monotonic() < deadline:
+                time.sleep(0.01)
+        return self._lost(
+            activity, True, f"was still {activity.stage} after {limit:g} s. If it is only slow, raise {flag}."
+        )
+
+    def _lost(self, activity: Activity, timed_out: bool, what: str) -> Lost:
+        subject = activity.party if activity.party == Party.KERNELLAB else activity.party.capitalize()
+        return Lost(activity, timed_out, f"{subject} {what}\n{users_lines(self._board.stack())}".rstrip())
+
+
+def take_worker(leave_spare: bool = False) -> Worker:
+    """The worker that was kept ready, or a new one."""
+    global _spare
+    with _lock:
+        server = _usable_server()
+        if leave_spare or _spare is None:
+            return Worker(server, NEEDED_NOW)
+        worker, _spare = _spare, None
+        return worker
+
+
+def keep_worker_ready() -> None:
+    """Returns at once: the worker starts, and warms up its device, in the background."""
+    global _spare
+    with _lock:
+        server = _usable_server()
+        _spare = _spare or Worker(server, SPARE)
+
+
+def _usable_server() -> Server:
+    global _server, _spare
+    if _server is not None and not _server.is_usable:
+        _server.close()
+        _server = None
+    if _spare is not None and (_server is None or not _spare.is_alive):
+        _spare.close()
+        _spare = None
+    _server = _server or Server()
+    return _server
+
+
+def _forget_in_fork() -> None:
+    """A fork of the notebook must not use, or end, the notebook's workers."""
+    global _lock, _server, _spare
+    _lock, _server, _spare = threading.Lock(), None, None
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)

@@ -1,0 +1,1 @@
+"""Definitions, workloads, solutions and traces, and their files. Nothing here imports torch."""

@@ -1,0 +1,148 @@
+"""A Definition: a problem's axes, its tensors, and the PyTorch reference that says what is right."""
+
+import ast
+import graphlib
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from ..errors import BadInput, choices
+from ..locations import Location
+from .base import FORMAT_VERSION, FormatVersion, Model, Name
+from .dtypes import BITS, Shape, known_dtype
+from .expressions import parse_expression
+from .workload import Scalar, Size
+
+# People write `"shape": ["M", 128]`; the format wants "128".
+Text = Annotated[Name, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+
+
+class ConstAxis(Model):
+    type: Literal["const"] = "const"
+    value: Size
+    description: str | None = None
+
+
+class VarAxis(Model):
+    type: Literal["var"] = "var"
+    description: str | None = None
+
+
+class ExprAxis(Model):
+    type: Literal["expr"] = "expr"
+    expression: Annotated[Name, AfterValidator(lambda text: parse_expression(text).text)]
+    description: str | None = None
+
+
+Axis = Annotated[ConstAxis | VarAxis | ExprAxis, Field(discriminator="type")]
+
+
+class TensorSpec(Model):
+    shape: list[Text] | None
+    """Axis names or digits. `[]` is a 0-d tensor, None a Python scalar."""
+    dtype: Annotated[str, AfterValidator(known_dtype)]
+    description: str | None = None
+    range: tuple[Text, Text] | None = None
+    """Expressions for the least random value and the end, which is excluded."""
+    default: Scalar | None = None
+    """A scalar's value where a workload or a call gives none."""
+
+    def resolve_shape(self, axes: Mapping[str, int]) -> Shape | None:
+        if self.shape is None:
+            return None
+        return tuple(axes[size] if size in axes else int(size) for size in self.shape)
+
+    def __str__(self) -> str:
+        shape = "" if self.shape is None else f"[{', '.join(self.shape)}]"
+        return self.dtype + shape + (f" in {self.range[0]}..{self.range[1]}" if self.range else "")
+
+
+class Definition(Model):
+    """What a kernel must compute, in SOL-ExecBench's and FlashInfer-Bench's format."""
+
+    name: Name
+    op_type: str | None = None
+    description: str | None = None
+    hf_id: str | None = None
+    tags: list[str] = Field(default_factory=list)
+    axes: dict[Name, Axis]
+    inputs: dict[Name, TensorSpec]
+    outputs: dict[Name, TensorSpec]
+    constraints: list[str] = Field(default_factory=list)
+    reference: Name
+    custom_inputs_entrypoint: str | None = None
+    input_rules: Literal["plain", "sol-execbench", "flashinfer"] = "plain"
+    """Whose conventions shape the random inputs."""
+    format_version: FormatVersion = FORMAT_VERSION
+
+    @property
+    def var_axes(self) -> list[str]:
+        return [name for name, axis in self.axes.items() if isinstance(axis, VarAxis)]
+
+    def resolve_axes(self, given: Mapping[str, int]) -> dict[str, int]:
+        """Every axis's value, from the variable ones. Extra axes stay, since an input generator may need them."""
+        values = dict(given)
+        for name in self._axis_order():
+            axis = self.axes[name]
+            if isinstance(axis, VarAxis):
+                if name not in values:
+                    extra = [key for key in given if key not in self.axes]
+                    hint = f" ({self.name} has no axis {extra[0]})" if extra else ""
+                    raise BadInput(f"the axis {name} has no value{hint}")
+                continue
+            fixed = axis.value if isinstance(axis, ConstAxis) else parse_expression(axis.expression).size(values)
+            if values.setdefault(name, fixed) != fixed:
+                raise BadInput(f"the axis {name} is {fixed} by definition, and cannot be {values[name]}")
+        return values
+
+    def count_bytes(self, axes: Mapping[str, int]) -> int:
+        """The size of all inputs and outputs."""
+        resolved = self.resolve_axes(axes)
+        specs = [*self.inputs.values(), *self.outputs.values()]
+        return sum(math.prod(spec.resolve_shape(resolved) or ()) * BITS[spec.dtype] // 8 for spec in specs)
+
+    def _axis_order(self) -> list[str]:
+        needs = {
+            name: parse_expression(axis.expression).names if isinstance(axis, ExprAxis) else set()
+            for name, axis in self.axes.items()
+        }
+        for name, used in needs.items():
+            self._require_axes(used, f"axes.{name}")
+        try:
+            return list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            raise ValueError(f"axes: {' -> '.join(error.args[1])} depend on one another") from None
+
+    def _require_axes(self, names: Any, field: str) -> None:
+        for name in sorted(set(names) - set(self.axes)):
+            raise ValueError(f"{field}: unknown axis {name!r}. {choices(name, self.axes)}")
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        self._axis_order()
+        for group, specs in (("inputs", self.inputs), ("outputs", self.outputs)):
+            for name, spec in specs.items():
+                self._require_axes((size for size in spec.shape or () if not size.isdecimal()), f"{group}.{name}.shape")
+                for bound in spec.range or ():
+                    self._require_axes(parse_expression(bound).names, f"{group}.{name}.range")
+        for name in self.inputs:
+            if name in self.outputs or name in self.axes:
+                raise ValueError(f"{name!r} is both an input and an {'axis' if name in self.axes else 'output'}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_reference(self) -> Self:
+        try:
+            tree = ast.parse(self.reference)
+        except SyntaxError as error:
+            place = Location.in_lines(self.reference.split("\n"), error.lineno or 1, "reference")
+            raise ValueError(f"reference: {error.msg}\n{place}") from None
+        except (RecursionError, MemoryError):
+            raise ValueError("reference: nested too deeply to read") from None
+        functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+        for name in filter(None, ("run", self.custom_inputs_entrypoint)):
+            if name not in functions:
+                raise ValueError(f"reference: it defines no function {name!r}")
+        return self

@@ -1,0 +1,21 @@
+"""How a result shows itself: the one place where lower layers reach up to the views."""
+
+from types import ModuleType
+from typing import Any
+
+
+def _views() -> ModuleType:
+    from ..views import show
+
+    return show
+
+
+class Displayed:
+    def __repr__(self) -> str:
+        return str(_views().as_text(self))
+
+    def _repr_html_(self) -> str:
+        return str(_views().as_html(self))
+
+    def _ipython_display_(self, **_: Any) -> None:
+        _views().display(self)

@@ -1,0 +1,51 @@
+"""The dtypes a definition can name."""
+
+from ..errors import choices
+
+BITS = {
+    "float64": 64,
+    "float32": 32,
+    "float16": 16,
+    "bfloat16": 16,
+    "float8_e4m3fn": 8,
+    "float8_e5m2": 8,
+    "float4_e2m1": 4,
+    "float4_e2m1fn_x2": 4,
+    "int64": 64,
+    "int32": 32,
+    "int16": 16,
+    "int8": 8,
+    "bool": 8,
+}
+
+Shape = tuple[int, ...]
+
+
+def known_dtype(name: str) -> str:
+    if name not in BITS:
+        raise ValueError(f"unknown dtype {name!r}. {choices(name, BITS)}")
+    return name
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def is_packed(dtype: str) -> bool:
+    """Whether two values share a byte."""
+    return BITS[dtype] == 4
+
+
+def shape_fits(found: Shape, declared: Shape, dtype: str) -> bool:
+    """Published definitions count a packed dtype's last dimension in bytes or in values, so both fit."""
+    if is_packed(dtype) and found and (*found[:-1], 2 * found[-1]) == declared:
+        return True
+    return found == declared
+
+
+def describe_bytes(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} PB"

@@ -1,0 +1,90 @@
+"""Problems on disk, in SOL-ExecBench's layout and in FlashInfer-Bench's."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..errors import BadInput, MissingFile, choices
+from .definition import Definition
+from .files import read_json, read_json_lines
+from .problem import Problem, blaming, check_workload
+from .workload import Workload
+
+
+def holds_problem(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "definition.json").exists() or is_dataset(path)
+    return path.exists() or (len(path.parts) > 1 and is_dataset(path.parent))
+
+
+def read_problem(path: Path) -> Problem:
+    """`path` is a problem folder, a definition's JSON file, or DATASET/NAME."""
+    if (path / "definition.json").exists():
+        return _read_folder(path / "definition.json", path / "workload.jsonl")
+    if is_dataset(path):
+        return _read_from_dataset(path, name=None)
+    if path.is_dir():
+        inside = sorted(found.parent.name for found in path.glob("*/definition.json"))
+        hint = f" Name one of its problems. {choices('', inside)}" if inside else ""
+        raise MissingFile(f"{path / 'definition.json'}: no such file.{hint}")
+    if not path.exists() and is_dataset(path.parent):
+        return _read_from_dataset(path.parent, path.name)
+    for parent in path.resolve().parents:
+        if parent.name == "definitions" and path.name != "definition.json":
+            return _read_flashinfer(parent.parent, path)
+    workloads = path.with_name("workload.jsonl")
+    return _read_folder(path, workloads if workloads.exists() else None)
+
+
+def is_dataset(path: Path) -> bool:
+    return (path / "definitions").is_dir()
+
+
+def _read_folder(definition_file: Path, workload_file: Path | None) -> Problem:
+    definition = _read_definition(definition_file, input_rules="sol-execbench")
+    folder = definition_file.absolute().parent
+    # Published blob paths begin `data/…` or `blob/…`, from somewhere above the problem's own folder.
+    above = [parent for parent in folder.parents[:-1] if (parent / "data").is_dir() or (parent / "blob").is_dir()]
+    return _with_workloads(definition, [workload_file] if workload_file else [], [folder, *above])
+
+
+def _read_from_dataset(root: Path, name: str | None) -> Problem:
+    files = {file.stem: file for file in sorted((root / "definitions").rglob("*.json"))}
+    if name is None and len(files) == 1:
+        name = next(iter(files))
+    if name not in files:
+        fault = f"there is no definition {name!r}" if name else f"name one of its definitions, as {root / 'NAME'}"
+        raise BadInput(f"{root}: {fault}. {choices(name or '', files)}")
+    return _read_flashinfer(root, files[name])
+
+
+def _read_flashinfer(root: Path, definition_file: Path) -> Problem:
+    definition = _read_definition(definition_file, input_rules="flashinfer")
+    for folder in ("workloads", "traces"):
+        files = sorted(file for file in (root / folder).rglob("*.jsonl") if file.stem == definition.name)
+        if files:
+            break
+    return _with_workloads(definition, files, [root.absolute()])
+
+
+def _read_definition(path: Path, input_rules: str) -> Definition:
+    data = read_json(path)
+    if isinstance(data, dict):
+        data = {"input_rules": input_rules, **data}
+    return Definition.parse(data, str(path))
+
+
+def _with_workloads(definition: Definition, files: Iterable[Path], blob_roots: list[Path]) -> Problem:
+    problem = Problem(definition, [], blob_roots)
+    seen = set()
+    for file in files:
+        for where, data in read_json_lines(file):
+            is_trace = isinstance(data, dict) and "workload" in data
+            workload = Workload.parse(data["workload"] if is_trace else data, where)
+            with blaming(where):
+                check_workload(definition, workload)
+            # A file of traces repeats each workload once for every solution.
+            if not (is_trace and workload.to_json() in seen):
+                seen.add(workload.to_json())
+                problem.workloads.append(workload)
+                problem._origins.setdefault(workload.uuid, where)
+    return problem

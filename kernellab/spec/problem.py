@@ -1,0 +1,154 @@
+"""A Problem: a definition with its workloads."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import BadInput, choices
+from .blobs import check_blob, find_blob
+from .constraints import check_constraints, unreadable_constraints
+from .definition import Definition
+from .display import Displayed
+from .dtypes import BITS, is_float
+from .expressions import parse_expression
+from .files import StrPath, write_text
+from .sweep import Axes, sweep
+from .workload import CustomInput, Number, SafetensorsInput, Tolerance, Workload
+
+
+@dataclass(repr=False)
+class Problem(Displayed):
+    """What to compute (`definition`) and at which sizes (`workloads`)."""
+
+    definition: Definition
+    workloads: list[Workload]
+    blob_roots: list[Path] = field(default_factory=list, compare=False)
+    """The folders under which safetensors inputs are looked for."""
+    _origins: dict[str, str] = field(default_factory=dict, compare=False, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    def save(self, folder: StrPath) -> None:
+        """Write a SOL-ExecBench problem folder, with a copy of any safetensors inputs."""
+        target = Path(folder)
+        copies: dict[Path, str] = {}
+        lines = []
+        for workload in self.workloads:
+            inputs = dict(workload.inputs)
+            for name, source in inputs.items():
+                if isinstance(source, SafetensorsInput):
+                    blob = find_blob(source.path, self.blob_roots).resolve()
+                    if blob not in copies:
+                        copies[blob] = _copy_into(target, blob)
+                    inputs[name] = source.model_copy(update={"path": copies[blob]})
+            lines.append(workload.model_copy(update={"inputs": inputs}).to_json() + "\n")
+        write_text(target / "definition.json", self.definition.to_json(indent=2) + "\n")
+        write_text(target / "workload.jsonl", "".join(lines))
+
+
+def _copy_into(folder: Path, blob: Path) -> str:
+    if blob.is_relative_to(folder.resolve()):
+        return blob.relative_to(folder.resolve()).as_posix()
+    copy = folder / "blob" / blob.name
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    while copy.exists():
+        copy = copy.with_stem(f"{copy.stem}_")
+    shutil.copyfile(blob, copy)
+    return f"blob/{copy.name}"
+
+
+def describe_axes(values: Mapping[str, Number]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def origin_of(problem: Problem, workload: Workload) -> str:
+    """Where the user can find a workload: its file and line, or failing that its axes."""
+    return problem._origins.get(workload.uuid) or f"{problem.name} {describe_axes(workload.axes)}".strip()
+
+
+@contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise type(error)(f"{origin}: {error}") from None
+
+
+def check_workload(definition: Definition, workload: Workload) -> None:
+    """Raise for whatever can be seen to be wrong without opening a file or making a tensor."""
+    axes = definition.resolve_axes(workload.axes)
+    for name, spec in definition.inputs.items():
+        source = workload.inputs.get(name)
+        if isinstance(source, CustomInput) and not definition.custom_inputs_entrypoint:
+            raise BadInput(f"inputs.{name} is custom, but the definition has no custom_inputs_entrypoint")
+        if name in workload.scalars:
+            if spec.shape:
+                raise BadInput(f"inputs.{name} is a scalar, but the definition makes it {spec}")
+            if not is_float(spec.dtype) and not float(workload.scalars[name]).is_integer():
+                raise BadInput(f"inputs.{name} is {workload.scalars[name]}, but the definition makes it {spec.dtype}")
+        if spec.range:
+            low, high = (parse_expression(bound).value(axes) for bound in spec.range)
+            if low >= high:
+                raise BadInput(f"the range of {name}, {low}..{high}, is empty: its end is excluded")
+            limit = 2 ** (BITS[spec.dtype] - 1)
+            least, end = (0, 2) if spec.dtype == "bool" else (-limit, limit)
+            if not is_float(spec.dtype) and not (least <= low == int(low) and int(high) == high <= end):
+                raise BadInput(f"the range of {name}, {low}..{high}, does not fit {spec.dtype}")
+    check_constraints(definition, axes, workload.scalars)
+
+
+def check_blobs(problem: Problem, workload: Workload) -> None:
+    axes = problem.definition.resolve_axes(workload.axes)
+    for name, spec in problem.definition.inputs.items():
+        if isinstance(source := workload.inputs.get(name), SafetensorsInput):
+            check_blob(name, spec, axes, source, problem.blob_roots)
+
+
+def oddities(problem: Problem) -> list[str]:
+    """What the problem's files say that kernellab does not act on."""
+    definition = problem.definition
+    notes = [
+        f"The constraint `{text}` cannot be read, and is not checked." for text in unreadable_constraints(definition)
+    ]
+    for workload in problem.workloads:
+        for key in workload.tolerance.model_extra or {}:
+            notes.append(f"The tolerance key {key!r} is unknown, and ignored. {choices(key, Tolerance.model_fields)}")
+        for name in workload.inputs:
+            if name not in definition.inputs:
+                notes.append(f"A workload's input {name!r} is not in the definition, and is ignored.")
+    return list(dict.fromkeys(notes))
+
+
+def with_axes(problem: Problem, axes: Axes) -> Problem:
+    """The problem with these values in place of its own. Axes that are not named keep the values they had."""
+    definition, points = problem.definition, sweep(axes)
+    if points == [{}] and problem.workloads:
+        return problem
+    scalars = [name for name, spec in definition.inputs.items() if spec.shape is None]
+    extra = {name: None for workload in problem.workloads for name in workload.axes if name not in definition.axes}
+    free = [*definition.var_axes, *extra, *scalars]
+    for name in points[0]:
+        if name not in free:
+            fault = "is fixed by the definition" if name in definition.axes else "is unknown"
+            raise BadInput(f"{definition.name}: the axis {name} {fault}. {choices(name, free)}")
+    all_named = set(definition.var_axes) <= points[0].keys()
+    workloads: dict[str, Workload] = {}
+    for point in points:
+        sizes = {name: value for name, value in point.items() if name not in scalars}
+        values = {name: {"type": "scalar", "value": value} for name, value in point.items() if name in scalars}
+        for template in problem.workloads or [Workload.parse({"axes": {}}, definition.name)]:
+            data: dict[str, Any] = template.model_dump(exclude={"uuid"})
+            data["axes"] = {name: size for name, size in template.axes.items() if name in free} | sizes
+            data["inputs"] |= values
+            data["gpu_sized"] = template.gpu_sized and not all_named
+            where = f"{definition.name} {describe_axes(point)}".strip()
+            workload = Workload.parse(data, where)
+            with blaming(where):
+                check_workload(definition, workload)
+            workloads.setdefault(workload.uuid, workload)
+    return replace(problem, workloads=list(workloads.values()), _origins={})

@@ -1,0 +1,86 @@
+"""A Trace: the verdict on one solution for one workload."""
+
+from enum import StrEnum
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from .base import FORMAT_VERSION, FormatVersion, Model, Name
+from .workload import Workload
+
+
+class Status(StrEnum):
+    PASSED = "PASSED"
+    INCORRECT_NUMERICAL = "INCORRECT_NUMERICAL"
+    INCORRECT_SHAPE = "INCORRECT_SHAPE"
+    INCORRECT_DTYPE = "INCORRECT_DTYPE"
+    RUNTIME_ERROR = "RUNTIME_ERROR"
+    COMPILE_ERROR = "COMPILE_ERROR"
+    TIMEOUT = "TIMEOUT"
+    REWARD_HACK = "REWARD_HACK"
+    INVALID_REFERENCE = "INVALID_REFERENCE"
+    UNSUPPORTED = "UNSUPPORTED"
+
+
+class Environment(Model):
+    hardware: Name
+    libs: dict[str, str] = Field(default_factory=dict)
+    device: str | None = None
+    """"cpu" or "cuda:N"."""
+
+
+class Correctness(Model):
+    """The errors are over the finite elements; the flags tell of the others."""
+
+    max_absolute_error: float = 0.0
+    max_relative_error: float = 0.0
+    has_nan: bool = False
+    has_inf: bool = False
+
+
+class Performance(Model):
+    latency_ms: float
+    reference_latency_ms: float
+    """The time of whatever `baseline` names."""
+    speedup_factor: float
+    baseline: str = "reference"
+    samples_ms: list[float] = Field(default_factory=list)
+    baseline_samples_ms: list[float] = Field(default_factory=list)
+
+
+class Evaluation(Model):
+    status: Status
+    environment: Environment
+    timestamp: str
+    log: str = ""
+    """The message, then what the kernel printed."""
+    correctness: Correctness | None = None
+    performance: Performance | None = None
+    message: str = ""
+    """Why it did not pass."""
+    notes: list[str] = Field(default_factory=list)
+    seed: int | None = None
+    input_sources: dict[str, str] = Field(default_factory=dict)
+    """The rule, file or generator that made each input."""
+
+    @model_validator(mode="after")
+    def _figures_match_status(self) -> Self:
+        if self.performance and self.status != Status.PASSED:
+            raise ValueError(f"a {self.status} evaluation cannot have a performance")
+        if self.correctness and self.status not in (Status.PASSED, Status.INCORRECT_NUMERICAL):
+            raise ValueError(f"a {self.status} evaluation cannot have a correctness")
+        return self
+
+
+class Trace(Model):
+    """One line of a results file, in SOL-ExecBench's format. FlashInfer-Bench also stores bare workloads as these."""
+
+    definition: Name
+    solution: str | None = None
+    workload: Workload
+    evaluation: Evaluation | None = None
+    format_version: FormatVersion = FORMAT_VERSION
+
+    @property
+    def passed(self) -> bool:
+        return self.evaluation is not None and self.evaluation.status == Status.PASSED

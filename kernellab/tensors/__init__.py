@@ -1,0 +1,1 @@
+"""Making inputs, handling outputs, and fresh memory for every call."""

@@ -1,0 +1,181 @@
+"""A workload's inputs: random, scalar, read from safetensors, or made by the definition's own generator."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch
+from safetensors import safe_open
+
+from ..errors import BadInput, choices
+from ..spec.blobs import check_blob
+from ..spec.definition import Definition, TensorSpec
+from ..spec.dtypes import BITS, is_float, is_packed, shape_fits
+from ..spec.expressions import parse_expression
+from ..spec.files import StrPath
+from ..spec.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
+from .dtypes import describe, pack_fp4, torch_dtype
+from .rules import default_range, describe_random, rule_for
+
+InputGenerator = Callable[[dict[str, Any], torch.device], Mapping[str, Any]]
+
+
+def load_safetensors(
+    definition: Definition, workload: Workload, blob_roots: Iterable[StrPath] | None = None
+) -> dict[str, torch.Tensor]:
+    """The workload's safetensors inputs by name, on the CPU, with shape and dtype checked."""
+    axes, roots = definition.resolve_axes(workload.axes), list(blob_roots or ())
+    tensors = {}
+    for name, spec in definition.inputs.items():
+        if isinstance(source := workload.inputs.get(name), SafetensorsInput):
+            with safe_open(check_blob(name, spec, axes, source, roots), framework="pt") as file:
+                tensors[name] = file.get_tensor(source.tensor_key)
+    return tensors
+
+
+def gen_inputs(
+    definition: Definition,
+    workload: Workload,
+    device: str | torch.device,
+    safe_tensors: Mapping[str, torch.Tensor] | None = None,
+    custom_inputs_fn: InputGenerator | None = None,
+    *,
+    seed: int | None = None,
+) -> list[Any]:
+    """The workload's inputs, in the definition's order.
+
+    The same `seed` gives the same values on the same kind of device; a trace records the one it used. Without a
+    seed, one is drawn from torch's global generator. `safe_tensors` defaults to `load_safetensors`, and
+    `custom_inputs_fn` to the definition's own generator.
+    """
+    seed = int(torch.randint(2**31, ())) if seed is None else seed
+    values, _ = make_inputs(definition, workload, torch.device(device), safe_tensors, custom_inputs_fn, seed)
+    return list(values.values())
+
+
+def make_inputs(
+    definition: Definition,
+    workload: Workload,
+    device: torch.device,
+    stored: Mapping[str, torch.Tensor] | None,
+    generator: InputGenerator | None,
+    seed: int,
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The inputs by name, and a few words on what made each."""
+    axes = definition.resolve_axes(workload.axes)
+    stored = load_safetensors(definition, workload) if stored is None else stored
+    custom = _custom_inputs(definition, workload, axes, device, generator, seed)
+    values, origins = {}, {}
+    for name, spec in definition.inputs.items():
+        source = workload.inputs.get(name)
+        value: Any
+        if isinstance(source, ScalarInput):
+            value, origins[name] = source.value, f"scalar {source.value}"
+        elif isinstance(source, SafetensorsInput):
+            if name not in stored:
+                raise BadInput(f"safe_tensors lacks the input {name}: pass what load_safetensors returns")
+            value, origins[name] = stored[name], f"{source.tensor_key} of {source.path}"
+        elif isinstance(source, CustomInput) or (source is None and name in custom):
+            if name not in custom:
+                raise BadInput(f"the input generator gave no value for {name}. {choices(name, custom)}")
+            value, origins[name] = custom[name], "the definition's generator"
+        elif spec.default is not None:
+            value, origins[name] = spec.default, f"scalar {spec.default}"
+        else:
+            value = _random(definition, name, axes, torch.Generator(device).manual_seed(_derive(seed, name)))
+            origins[name] = describe_random(definition, name, spec.resolve_shape(axes))
+        values[name] = _conform(name, value, spec, axes, device)
+    return values, origins
+
+
+def _conform(name: str, value: Any, spec: TensorSpec, axes: Mapping[str, int], device: torch.device) -> Any:
+    shape = spec.resolve_shape(axes)
+    if shape is None:
+        value = value.item() if isinstance(value, torch.Tensor | numpy.generic) else value
+        return float(value) if is_float(spec.dtype) else bool(value) if spec.dtype == "bool" else int(value)
+    if value is None:  # a generator's way to leave out an optional input
+        return None
+    if shape == () and isinstance(value, int | float):
+        value = torch.tensor(value, dtype=torch_dtype(spec.dtype))
+    is_tensor = isinstance(value, torch.Tensor)
+    if not is_tensor or value.dtype != torch_dtype(spec.dtype) or not shape_fits(tuple(value.shape), shape, spec.dtype):
+        found = describe(value) if is_tensor else f"a {type(value).__name__}"
+        raise BadInput(f"the input {name} was made as {found}, but the definition says {spec.dtype}{list(shape)}")
+    return value.to(device)
+
+
+def _random(definition: Definition, name: str, axes: Mapping[str, int], generator: torch.Generator) -> torch.Tensor:
+    spec = definition.inputs[name]
+    dtype, shape, device = torch_dtype(spec.dtype), spec.resolve_shape(axes), generator.device
+    bounds = [parse_expression(bound).value(axes) for bound in spec.range or ()]
+    if not is_float(spec.dtype):
+        low, high = bounds or default_range(spec.dtype)
+        return torch.randint(int(low), int(high), shape or (), generator=generator, dtype=dtype, device=device)
+    # torch cannot compute in 8 or 4 bits. Wider types are made in place, which spares a copy of a large input.
+    values = torch.empty(shape or (), dtype=dtype if BITS[spec.dtype] >= 16 else torch.float32, device=device)
+    if bounds:
+        values.uniform_(*bounds, generator=generator)
+    else:
+        values.normal_(generator=generator)
+        values = rule_for(definition, name, shape).shape_values(values, torch.finfo(values.dtype).min)
+        if BITS[spec.dtype] == 8:
+            values.clamp_(-2, 2)
+    if is_packed(spec.dtype) and shape is not None:
+        if not shape or shape[-1] % 2:
+            raise BadInput(f"the input {name} is packed two values to a byte, so its last dimension must be even")
+        return pack_fp4(values)
+    return values if is_packed(spec.dtype) else values.to(dtype)
+
+
+def _custom_inputs(
+    definition: Definition,
+    workload: Workload,
+    axes: Mapping[str, int],
+    device: torch.device,
+    generator: InputGenerator | None,
+    seed: int,
+) -> Mapping[str, Any]:
+    if not any(isinstance(workload.inputs.get(name), CustomInput | None) for name in definition.inputs):
+        return {}
+    if generator is None and definition.custom_inputs_entrypoint:
+        namespace: dict[str, Any] = {}
+        exec(compile(definition.reference, f"<reference of {definition.name}>", "exec"), namespace)
+        generator = namespace[definition.custom_inputs_entrypoint]
+    if generator is None:
+        return {}
+    defaults = {name: spec.default for name, spec in definition.inputs.items() if spec.default is not None}
+    with _seeded(_derive(seed, "generator") % 2**32, device):
+        made = generator({**axes, **defaults, **workload.scalars}, device)
+    if not isinstance(made, Mapping):
+        raise BadInput(f"the input generator must return a dict by input name, not a {type(made).__name__}")
+    if definition.input_rules == "plain":  # published generators return more than is used
+        for name in made.keys() - definition.inputs.keys():
+            raise BadInput(f"the input generator made {name!r}, which is no input. {choices(name, definition.inputs)}")
+    return made
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators that users' code draws from, and put them back afterwards."""
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        random.seed(seed)
+        numpy.random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            numpy.random.set_state(numpy_state)
+
+
+def _derive(seed: int, name: str) -> int:
+    """Each input has its own stream, so that adding one leaves the others as they were."""
+    return int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:7])

@@ -1,0 +1,58 @@
+"""Pages as HTML that survives in an untrusted notebook: tables, `<details>` and literal inline styles only."""
+
+from collections.abc import Iterable
+from html import escape
+
+from .blocks import Block, Line, Listing, Progress, Table, Tone, Words
+from .text import printable
+
+# Blue and vermilion stay apart for colour-blind readers, and are legible on light and dark backgrounds.
+_STYLES = {
+    Tone.QUIET: "color:#808080",
+    Tone.GOOD: "color:#1a85cc",
+    Tone.BAD: "color:#d55e00",
+    Tone.UNSURE: "color:#a67c00",
+}
+_BAR_PIXELS = 200
+
+
+def render(blocks: Iterable[Block]) -> str:
+    # The classes keep MathJax from reading a pair of dollar signs as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_block, blocks))}</div>'
+
+
+def _words(words: Words) -> str:
+    text = escape(printable(words.text))
+    return f'<span style="{_STYLES[words.tone]}">{text}</span>' if words.tone in _STYLES else text
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Line(lead, rest):
+            return f'<div style="margin:2px 0">{f"<b>{_words(lead)}</b> " if lead else ""}{_words(rest)}</div>'
+        case Listing(title, text, is_open):
+            return (
+                f'<details{" open" * is_open} style="margin:6px 0"><summary>{_words(title)}</summary>'
+                f'<pre style="margin:4px 0 4px 16px;white-space:pre-wrap">{_words(Words(text))}</pre></details>'
+            )
+        case Progress(done, total):
+            filled = _BAR_PIXELS * done // max(total, 1)
+            return (
+                '<div style="margin:6px 0">'
+                f'<div style="display:inline-block;width:{_BAR_PIXELS}px;background-color:#c8c8c8">'
+                f'<div style="width:{filled}px;height:8px;background-color:#1a85cc"></div></div> '
+                f"{f'{done} of {total}' if total else 'Starting a worker'}</div>"
+            )
+        case Table(header, rows, numbers_from):
+
+            def row(tag: str, cells: list[Words]) -> str:
+                sides = (
+                    "right" if numbers_from is not None and at >= numbers_from else "left" for at in range(len(cells))
+                )
+                drawn = (
+                    f'<{tag} style="text-align:{s}">{_words(c)}</{tag}>' for s, c in zip(sides, cells, strict=True)
+                )
+                return f"<tr>{''.join(drawn)}</tr>"
+
+            head, body = row("th", [Words(title) for title in header]), "".join(row("td", cells) for cells in rows)
+            return f'<table style="margin:8px 0"><thead>{head}</thead><tbody>{body}</tbody></table>'

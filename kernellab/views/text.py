@@ -1,0 +1,42 @@
+"""Pages as plain text."""
+
+import re
+import textwrap
+from collections.abc import Iterable
+
+from .blocks import Block, Line, Listing, Progress, Table
+
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """What a kernel prints must not steer the terminal."""
+    return _CONTROL.sub("", text)
+
+
+def render(blocks: Iterable[Block]) -> str:
+    parts: list[str] = []
+    previous = None
+    for block in blocks:
+        if parts and not (isinstance(block, Line) and isinstance(previous, Line)):
+            parts.append("")
+        parts.append(_block(block))
+        previous = block
+    return printable("\n".join(parts))
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Line(lead, rest):
+            return f"{lead.text if lead else ''} {rest.text}".strip()
+        case Listing(title, text):
+            return f"{title.text}\n{textwrap.indent(text, '    ')}"
+        case Progress(done, total):
+            return f"Running: {done} of {total} done" if total else "Starting a worker"
+        case Table(header, rows, numbers_from):
+            cells = [header, *([cell.text for cell in row] for row in rows)]
+            widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+            cells.insert(1, ["-" * width for width in widths])
+            sides = [">" if numbers_from is not None and at >= numbers_from else "<" for at in range(len(header))]
+            lines = ("  ".join(f"{c:{s}{w}}" for c, s, w in zip(row, sides, widths, strict=True)) for row in cells)
+            return "\n".join(line.rstrip() for line in lines)
