@@ -14,7 +14,9 @@ from .errors import Unsupported
 ROOT = Path("/")
 
 
+@functools.cache
 def cores() -> int:
+    """Read once, so that pinning a thread later does not seem to shrink the machine."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroup_folders("cpu"):
         fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]

@@ -45,7 +45,6 @@ def threads_apart() -> Iterator[None]:
 
     try:
         _on_each_thread(library, count, pin)
-        os.sched_setaffinity(0, cores)  # this thread has moved, and what it starts must not inherit the pin
         yield
     finally:
         _on_each_thread(library, count, lambda thread: os.sched_setaffinity(0, before.get(thread, cores)))

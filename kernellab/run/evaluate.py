@@ -68,8 +68,7 @@ class Evaluator:
             if isinstance(request, Load):
                 self._load(request.solution, Party.KERNEL)
                 return Outcome(evaluation=evaluation(Status.PASSED, self.environment))
-            with self._device.steady():
-                outcome = Outcome(evaluation=self._evaluate(request))
+            outcome = Outcome(evaluation=self._evaluate(request))
         except BaseException as error:  # a kernel may call exit()
             outcome = self._failure(error)
         self._announcer.announce(Activity(Party.KERNELLAB))

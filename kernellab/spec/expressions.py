@@ -56,6 +56,8 @@ class Expression:
     def value(self, names: Mapping[str, Any]) -> Any:
         try:
             return self._evaluate(self._tree, names)
+        except ZeroDivisionError:
+            raise BadInput(f"cannot work out {self.text!r}: it divides by zero") from None
         except (ArithmeticError, LookupError, ValueError, RecursionError) as error:
             raise BadInput(f"cannot work out {self.text!r}: {error}") from None
 

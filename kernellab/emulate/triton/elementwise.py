@@ -80,10 +80,25 @@ _INTEGER_PREDICATES = {
     **{"slt": "{0} < {1}", "sle": "{0} <= {1}", "sgt": "{0} > {1}", "sge": "{0} >= {1}"},
     **{"ult": "$u{0} < $u{1}", "ule": "$u{0} <= $u{1}", "ugt": "$u{0} > $u{1}", "uge": "$u{0} >= $u{1}"},
 }
-_ORDERED = ["0", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}"]
-_ORDERED += ["({0} < {1}) | ({0} > {1})", "({0} == {0}) & ({1} == {1})"]
-# MLIR numbers each unordered predicate as the mirror image of the ordered one that it negates.
-_FLOAT_PREDICATES = _ORDERED + [f"!({predicate})" for predicate in reversed(_ORDERED)]
+# In MLIR's order. The unordered ones are also true for NaN.
+_FLOAT_PREDICATES = {
+    "false": "0",
+    "oeq": "{0} == {1}",
+    "ogt": "{0} > {1}",
+    "oge": "{0} >= {1}",
+    "olt": "{0} < {1}",
+    "ole": "{0} <= {1}",
+    "one": "({0} < {1}) | ({0} > {1})",
+    "ord": "({0} == {0}) & ({1} == {1})",
+    "ueq": "!(({0} < {1}) | ({0} > {1}))",
+    "ugt": "!({0} <= {1})",
+    "uge": "!({0} < {1})",
+    "ult": "!({0} >= {1})",
+    "ule": "!({0} > {1})",
+    "une": "{0} != {1}",
+    "uno": "({0} != {0}) | ({1} != {1})",
+    "true": "1",
+}
 
 # libdevice functions with a namesake in c/functions.h, and those that the C library has.
 _OWN_FUNCTIONS = {"exp", "exp2", "log", "log2", "sin", "cos", "tanh", "erf", "sqrt", "floor", "ceil", "fma", "fmod"}
@@ -141,7 +156,7 @@ def is_costly(op: Op) -> bool:
 def _special(op: Op, result: Element, operands: Sequence[Element]) -> str:
     match op.kind:
         case "cmpf":
-            return _FLOAT_PREDICATES[op.integer("predicate")]
+            return list(_FLOAT_PREDICATES.values())[op.integer("predicate")]
         case "addptr" if result.pointee:
             return f"(u64){{0}} + (u64)(i64){{1}} * {result.pointee.bytes}"
         case "bitcast":

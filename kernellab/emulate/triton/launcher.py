@@ -28,7 +28,6 @@ class Launcher:
         self._is_pointer = [type_.startswith("*") for _, type_ in parameters]
         self._is_float = [type_.startswith(("fp", "bf")) for _, type_ in parameters]
         self._layout = struct.Struct("".join("dqq" if is_float else "Qqq" for is_float in self._is_float))
-        self._cores = host.cores()
 
     def __call__(self, x: int, y: int, z: int, stream: Any, kernel: NativeKernel, *rest: Any) -> None:
         if not (0 <= x <= _GRID_LIMITS[0] and 0 <= y <= _GRID_LIMITS[1] and 0 <= z <= _GRID_LIMITS[2]):
@@ -43,7 +42,7 @@ class Launcher:
         fault = Fault()
         outcome = runtime().kl_launch(
             *(kernel.program, kernel.scratch_bytes, self._layout.pack(*fields), len(values), x, y, z),
-            *(parallel_address(), min(torch.get_num_threads(), self._cores), ctypes.byref(fault)),
+            *(parallel_address(), min(torch.get_num_threads(), host.cores()), ctypes.byref(fault)),
         )
         if outcome == _NO_MEMORY:
             raise MemoryError(f"the kernel's tiles need {kernel.scratch_bytes:,} bytes")

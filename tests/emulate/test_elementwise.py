@@ -1,0 +1,191 @@
+"""Each operation against torch, mostly bit for bit."""
+
+import math
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from kernellab.languages.modules import import_sources
+from kernellab.spec.solution import SourceFile
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 6e-8, 3e-5, 65504.0, 65520.0, 3.4e38]
+
+
+def evaluate(expressions, x, y, dtype=None):
+    """One kernel that stores each expression of `x` and `y` into a row of its own."""
+    stores = "".join(f"    tl.store(out + {row} * n + i, {text}, i < n)\n" for row, text in enumerate(expressions))
+    source = (
+        "import triton, triton.language as tl\nfrom triton.language.extra import libdevice\n"
+        "@triton.jit\ndef kernel(xs, ys, out, n):\n    i = tl.program_id(0) * 128 + tl.arange(0, 128)\n"
+        f"    x, y = tl.load(xs + i, i < n), tl.load(ys + i, i < n)\n{stores}"
+    )
+    out = torch.empty(len(expressions), len(x), dtype=dtype or x.dtype)
+    import_sources([SourceFile(path="k.py", content=source)], "k.py").kernel[(triton.cdiv(len(x), 128),)](x, y, out, len(x))
+    return out
+
+
+def agree(cases, x, y, dtype=None, rtol=0.0, atol=0.0):
+    for (text, expected), got in zip(cases.items(), evaluate(list(cases), x, y, dtype), strict=True):
+        torch.testing.assert_close(
+            got.double() if got.is_floating_point() else got,
+            expected.to(got.dtype).double() if got.is_floating_point() else expected.to(got.dtype),
+            rtol=rtol, atol=atol, equal_nan=True, msg=lambda message, text=text: f"{text}: {message}",
+        )  # fmt: skip
+
+
+def floats(dtype):
+    special = torch.cartesian_prod(torch.tensor(SPECIAL), torch.tensor(SPECIAL)).T
+    spread = torch.randn(2, 3000, dtype=torch.float64) * 10 ** torch.randint(-6, 5, (2, 3000)).double()
+    return torch.cat([special, spread], dim=1).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_float_arithmetic_rounds_as_torch_does(dtype):
+    x, y = floats(dtype)
+    cases = {
+        "x + y": x + y, "x - y": x - y, "x * y": x * y, "x / y": x / y, "x * y + x": x * y + x, "(x + y) - y": (x + y) - y,
+        "-x": -x, "tl.abs(x)": x.abs(), "tl.where(x > y, x, y)": x.where(x > y, y),
+        "tl.maximum(x, y)": x.fmax(y), "tl.minimum(x, y)": x.fmin(y),
+        "tl.maximum(x, y, tl.PropagateNan.ALL)": x.maximum(y), "tl.minimum(x, y, tl.PropagateNan.ALL)": x.minimum(y),
+        "tl.clamp(x, -1, 2, tl.PropagateNan.ALL)": x.clamp(-1, 2), "tl.clamp(x, -1, 2)": x.nan_to_num(-1).clamp(-1, 2),
+        "x < y": x < y, "x <= y": x <= y, "x == y": x == y, "x != y": x != y, "x >= y": x >= y,
+    }  # fmt: skip
+    agree(cases, x, y)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 5e-7), (torch.float64, 2e-15)])
+def test_functions(dtype, rtol):
+    x, y = floats(dtype)
+    x = torch.cat([x, torch.linspace(-160, 140, 4001, dtype=dtype)])
+    y, wide = y.repeat(3)[: len(x)], x.double()
+    names = ["exp", "exp2", "log", "log2", "sin", "cos", "sqrt", "rsqrt", "erf", "floor", "ceil"]
+    cases = {f"tl.{name}(x)": getattr(torch, name)(wide) for name in names}
+    names = ["tanh", "log1p", "expm1", "atan", "erf", "exp", "rsqrt", "isnan", "isinf", "trunc"]
+    cases |= {f"libdevice.{name}(x)": getattr(torch, name)(wide) for name in names}
+    cases |= {"libdevice.pow(x, y)": wide ** y.double(), "libdevice.atan2(x, y)": wide.atan2(y.double())}
+    agree(cases, x, y, rtol=rtol, atol=torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integer_arithmetic_wraps(dtype):
+    info = torch.iinfo(dtype)
+    x, y = torch.randint(info.min, info.max, (2, 2000), dtype=dtype)
+    y[:500] = torch.randint(1, 9, (500,))
+    y[y == 0] = 3
+    x[:2], y[2:4] = torch.tensor([info.min, info.max], dtype=dtype), info.max
+    cases = {
+        "x + y": x + y, "x - y": x - y, "x * y": x * y, "x // y": x.div(y, rounding_mode="trunc"), "x % y": x.fmod(y),
+        "x // 7": x.div(7, rounding_mode="trunc"), "x & y": x & y, "x | y": x | y, "x ^ y": x ^ y, "~x": ~x,
+        "x << (y & 7)": x << (y & 7), "x >> (y & 7)": x >> (y & 7), "tl.abs(x)": x.abs(),
+        "tl.maximum(x, y)": x.maximum(y), "tl.minimum(x, y)": x.minimum(y), "x < y": x < y, "x >= y": x >= y,
+        "(x < y) | (x == 0)": (x < y) | (x == 0), "~(x < y)": x >= y,
+    }  # fmt: skip
+    agree(cases, x, y)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_dividing_by_zero_in_an_unused_lane_does_not_trap(dtype):
+    x, y = torch.tensor([[7, torch.iinfo(dtype).min, 7], [0, -1, 2]], dtype=dtype)
+    assert evaluate(["x // y", "x % y"], x, y)[:, 1:].tolist() == [[torch.iinfo(dtype).min, 3], [0, 1]]
+
+
+def every_value(dtype):
+    bits = torch.arange(256**dtype.itemsize)
+    return bits.to(torch.int16 if dtype.itemsize == 2 else torch.uint8).view(dtype)
+
+
+NARROW = {
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.bfloat16",
+    torch.float8_e4m3fn: "tl.float8e4nv",
+    torch.float8_e5m2: "tl.float8e5",
+}
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_every_narrow_value_widens_exactly(dtype):
+    x = every_value(dtype)
+    agree({"x.to(tl.float32)": x.float()}, x, x, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_narrowing_at_and_around_every_tie(dtype):
+    grid = every_value(dtype).float()
+    grid = grid[grid.isfinite()].sort().values
+    ties = grid[:-1] / 2 + grid[1:] / 2
+    x = torch.cat([grid, ties, ties.nextafter(grid[1:]), ties.nextafter(grid[:-1]), torch.tensor(SPECIAL)])
+    largest = torch.finfo(dtype).max
+    nearest = x.clamp(-largest, largest) if dtype.itemsize == 1 else x  # a GPU saturates 8-bit floats
+    agree({f"x.to({NARROW[dtype]})": nearest}, x, x, dtype)
+    x = x[x.abs() <= largest]
+    positive = grid[grid >= 0]
+    toward_zero = positive[torch.searchsorted(positive, x.abs(), right=True) - 1].copysign(x)
+    agree({f"x.to({NARROW[dtype]}, fp_downcast_rounding='rtz')": toward_zero}, x, x, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "tl.float16"), (torch.bfloat16, "tl.bfloat16")])
+def test_a_bitcast_there_and_back_keeps_every_pattern(dtype, name):
+    bits = every_value(dtype).view(torch.int16)
+    assert torch.equal(evaluate([f"x.to({name}, bitcast=True)"], bits, bits, dtype)[0].view(torch.int16), bits)
+
+
+def test_floats_become_integers_as_on_a_gpu():
+    x = torch.tensor([-2.7, 2.7, 1e10, -1e10, math.nan, math.inf])
+    top = 2**31 - 1
+    assert evaluate(["x.to(tl.int32)", "x.to(tl.uint32)", "x.to(tl.int64)"], x, x, torch.int64).tolist() == [
+        [-2, 2, top, -top - 1, 0, top],
+        [0, 2, 2**32 - 1, 0, 0, 2**32 - 1],
+        [-2, 2, 10**10, -(10**10), 0, 2**63 - 1],
+    ]
+
+
+@triton.jit
+def store_scalars(out, small, large, real, flag, pair, nothing):
+    tl.store(out, small)
+    tl.store(out + 1, large)
+    tl.store(out + 2, real)
+    tl.store(out + 3, flag)
+    tl.store(pair[0], pair[1])
+
+
+def test_scalar_and_tuple_arguments():
+    out = torch.zeros(5, dtype=torch.float64)
+    store_scalars[(1,)](out, -7, 2**40, 0.1, True, (out[4:], 9), None)
+    assert out.tolist() == [-7, 2**40, torch.tensor(0.1).item(), 1, 9]
+
+
+@triton.jit
+def draw(out, seed):
+    i = tl.arange(0, 4096)
+    tl.store(out + i, tl.randint(seed, i).to(tl.uint32, bitcast=True))
+
+
+def test_random_numbers_are_philox():
+    out = torch.zeros(4096, dtype=torch.int64)
+    draw[(1,)](out, 0)
+    assert out[0] == 0x6627E8D5  # the known answer of Philox 4x32-10 for a zero counter and key
+    assert len(out.unique()) == 4096
+
+
+@triton.jit
+def uses_bessel(x):
+    tl.store(x, libdevice.j0(tl.load(x)))
+
+
+@triton.jit
+def uses_assembly(x):
+    value = tl.load(x + tl.arange(0, 4))
+    tl.store(x + tl.arange(0, 4), tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.float32, True, 1))
+
+
+@pytest.mark.parametrize(("kernel", "message"), [(uses_bessel, "libdevice's j0f"), (uses_assembly, "inline_asm")])
+def test_what_cannot_run_is_unsupported_with_its_line(kernel, message):
+    from kernellab.errors import Unsupported
+
+    with pytest.raises(Unsupported, match=rf"(?s){message}.*test_elementwise.py, line \d+\n +tl.store"):
+        kernel[(1,)](torch.ones(4))

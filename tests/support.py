@@ -1,0 +1,65 @@
+"""Small things that many tests use."""
+
+import json
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+import kernellab as kl
+from kernellab import host
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "cases"
+
+needs_triton = pytest.mark.skipif(not host.has_triton(), reason="Triton is not installed")
+
+ADD = """
+def run(x: "float32[N]", y: "float32[N]") -> "float32[N]":
+    return x + y
+"""
+TRITON_ADD = """\
+@triton.jit
+def add(x, y, out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
+
+def run(x, y, out):
+    add[(triton.cdiv(len(x), 128),)](x, y, out, len(x), BLOCK=128)
+"""
+
+
+def problem(source=ADD, axes="N=100", name="add", **options):
+    return kl.definition(textwrap.dedent(source), axes, name=name, **options)
+
+
+def kernel(source, for_problem=None, name="k", **options):
+    return kl.kernel(textwrap.dedent(source).lstrip("\n"), for_problem or problem(), name=name, **options)
+
+
+def statuses(results):
+    return [trace.evaluation.status for trace in results.traces]
+
+
+def only(results):
+    (trace,) = results.traces
+    return trace.evaluation
+
+
+def definition_data(**changes):
+    return {**json.loads((CASES / "add" / "definition.json").read_text()), **changes}
+
+
+def write_problem(folder, workloads=({"uuid": "a", "axes": {"N": 8}, "inputs": {}},), **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "definition.json").write_text(json.dumps(definition_data(**changes), indent=1))
+    (folder / "workload.jsonl").write_text("".join(json.dumps(workload) + "\n" for workload in workloads))
+    return folder
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
