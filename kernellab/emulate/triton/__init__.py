@@ -1,5 +1,5 @@
 """Triton without a GPU: Triton's own front end, then TTIR to C, then the host compiler.
 
 `backend` and `driver` plug into Triton. `ir` reads TTIR, and `lower` turns it into C with the help of `elementwise`,
-`memory`, `reductions` and `control`. `c/` holds the C that every kernel shares.
+`shapes`, `memory`, `reductions`, `products` and `control`. `c/` holds the C that every kernel shares.
 """

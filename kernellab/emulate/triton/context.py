@@ -40,6 +40,8 @@ class Context:
     destinations: dict[Ref, str] = field(default_factory=dict)
     """Where a result will be wanted, so that it can be written there at once."""
     sites: list[Site] = field(default_factory=list)
+    prefetches: list[str] = field(default_factory=list)
+    """The body of `fetch_ahead`, which costly loops call so that memory is not idle while they compute."""
     written_roots: set[str] = field(default_factory=set)
 
     def site(self, op: Op, action: str) -> int:

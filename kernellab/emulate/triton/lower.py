@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from . import control, memory, reductions, shapes
+from . import control, memory, products, reductions, shapes
 from .code import string_literal
 from .context import Context, Handler, Site
 from .elementwise import recipe
 from .ir import Module, Op
 from .rows import materialize
 from .values import UNKNOWN_ROOT, Map, Uniform, Value, scalar
+
+_MAX_STREAMS = 4
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,11 @@ def lower(ttir: str) -> Lowered:
         arguments.append(scalar(code, element, value, str(number) if element.pointee else UNKNOWN_ROOT))
     control.inline(context, kernel, arguments)
     buffers = "".join(f"    {buffer}\n" for buffer in code.buffers)
+    prefetches = "".join(f"    {statement}\n" for statement in context.prefetches[:_MAX_STREAMS])
     source = (
         f"typedef struct {{\n    char never_empty;\n{buffers}}} Scratch;\n\n"
         "const i64 scratch_bytes = sizeof(Scratch);\n\n"
+        f"INLINE void fetch_ahead(Scratch *S, int start) {{\n{prefetches}}}\n\n"
         f"void program(Program *restrict P, Scratch *restrict S) {{\n{code.text()}\n}}\n"
     )
     anywhere = not all(root.isdecimal() for root in context.written_roots)
@@ -116,6 +120,7 @@ def _nothing(context: Context, op: Op, *operands: Value) -> None:
 _HANDLERS: dict[str, Handler] = {
     **control.HANDLERS,
     **memory.HANDLERS,
+    **products.HANDLERS,
     **reductions.HANDLERS,
     **shapes.HANDLERS,
     "elementwise": _elementwise,

@@ -1,5 +1,8 @@
 """Loads, stores and atomics. Each is checked against the tensor that its pointer came from."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from .code import Code, Index, row_axis, with_item
 from .context import Context, Handler
 from .elements import Element, NotLowered
@@ -28,13 +31,30 @@ class _Access:
     def __init__(self, context: Context, op: Op, action: str, pointers: Value, mask: Value | None) -> None:
         assert pointers.element.pointee is not None
         self.code: Code = context.code
+        self.prefetches = context.prefetches
         self.pointers, self.mask, self.element = pointers, mask, pointers.element.pointee
         self.axis = row_axis(pointers.shape)
         self.length = pointers.shape[self.axis] if pointers.shape else 1
-        self.rows_shape = with_item(pointers.shape, self.axis, 1)
+        # Offsets with `//` or `%` are a Line only between their jumps, so their rows are taken a chunk at a time.
+        self.jumps = self.axis in pointers.divided | (mask.divided if mask else frozenset())
+        self.length = min(self.length, CHUNK) if self.jumps else self.length
         self.record = f"(Access){{{context.site(op, action)}, {pointers.root}, {self.element.bytes}, {self.length}}}"
         if action != "load":
             context.written_roots.add(pointers.root)
+
+    @contextmanager
+    def rows(self) -> Iterator[Index]:
+        """Loop over the rows, giving the index of each one's first element."""
+        shape = self.pointers.shape
+        with self.code.each(with_item(shape, self.axis, shape[self.axis] // self.length)) as index:
+            yield (
+                index
+                if index[self.axis] == "0"
+                else self.along(with_item(index, self.axis, "0"), f"{index[self.axis]} * {self.length}")
+            )
+
+    def along(self, start: Index, distance: str) -> Index:
+        return with_item(start, self.axis, f"({start[self.axis]} + {distance})")
 
     def line(self, start: Index) -> tuple[str, str] | None:
         """The condition under which the row at `start` is a Line, and that Line."""
@@ -43,18 +63,23 @@ class _Access:
         span = row.span(self.mask, self.axis, start) if self.mask else ("0", str(self.length))
         if step is None or span is None:
             return None
-        return row.guard, self.code.let(
-            "Line", f"{{{self.pointers.at(self.code, start)}, {step}, {span[0]}, {span[1]}}}"
-        )
+        line = self.code.let("Line", f"{{{self.pointers.at(self.code, start)}, {step}, {span[0]}, {span[1]}}}")
+        if self.length == self.pointers.count > CHUNK:
+            stream = self.code.buffer("Stream", 1)
+            self.code.line(f"follow({stream}, {line});")
+            self.prefetches.append(f"prefetch({stream}, start, {CHUNK}, {self.element.bytes});")
+        return row.guard, line
 
-    def lanes(self, start: Index) -> str:
+    def lanes(self, start: Index, is_fallback: bool) -> str:
         """Spell out the row's addresses and mask, and return them as arguments."""
         code = self.code
+        if is_fallback and not self.jumps:
+            code.line("rarely();")
         addresses, active = code.buffer("i64", self.length), code.buffer("i1", self.length) if self.mask else "0"
         for buffer, value in ((addresses, self.pointers), (active, self.mask)):
             if value is not None:
                 with code.loop(self.length, independent=True) as lane:
-                    code.line(f"{buffer}[{lane}] = {value.at(code, with_item(start, self.axis, lane))};")
+                    code.line(f"{buffer}[{lane}] = {value.at(code, self.along(start, lane))};")
         return f"{addresses}, {active}"
 
     def active(self, index: Index) -> str:
@@ -94,14 +119,15 @@ def _load_rows(access: _Access, fill: str) -> Buffer:
     # A single row that nothing writes can be read where it lies.
     single = access.length == access.pointers.count
     found, end = code.variable(f"const {element.stored} *"), code.variable("int", str(access.length))
-    with code.each(access.rows_shape) as start:
+    with access.rows() as start:
         target = f"&{copy.place(start)}"
         if line := access.line(start):
             with code.block(f"if ({line[0]})"):
                 code.line(f"{found} = load_line(P, {access.record}, {line[1]}, {target}, {fill}, {int(single)});")
                 code.line(f"{end} = {line[1]}.end;")
         with code.block("else" if line else ""):
-            code.line(f"{found} = kl_load_lanes(P, {access.record}, {access.lanes(start)}, {target}, {fill});")
+            lanes = access.lanes(start, is_fallback=line is not None)
+            code.line(f"{found} = kl_load_lanes(P, {access.record}, {lanes}, {target}, {fill});")
         code.line(f"if (!{found}) return;")
     if not single:
         return copy
@@ -113,11 +139,11 @@ def _store(context: Context, op: Op, pointers: Value, value: Value, mask: Value 
     code, element = access.code, access.element
     if pointers.count == 1:
         with code.each(pointers.shape) as index, code.block(f"if ({access.active(index)})"):
-            code.line(f"*{access.checked_pointer(index, element.stored)} = {_stored(code, value, index)};")
+            code.line(f"*{access.checked_pointer(index, element.stored)} = {value.stored_at(code, index)};")
         return
     # Whole chunks of a plain row are computed straight into the tensor. The rest goes by way of `staged`.
     staged, chunk = code.buffer(element.stored, access.length), min(access.length, CHUNK)
-    with code.each(access.rows_shape) as start:
+    with access.rows() as start:
         guard, line = access.line(start) or ("0", code.let("Line", "{0}"))
         is_line = code.let("int", guard)
         direct = code.let("int", f"{is_line} ? writable_in_place(P, {access.record}, {line}) / {chunk} * {chunk} : 0")
@@ -127,20 +153,15 @@ def _store(context: Context, op: Op, pointers: Value, value: Value, mask: Value 
                 f"{element.stored} *", f"({first} < {direct} ? ({element.stored} *){line}.first : {staged}) + {first}"
             )
             with code.loop(chunk, independent=True) as lane:
-                index = with_item(start, access.axis, f"({first} + {lane})")
-                code.line(f"{target}[{lane}] = {_stored(code, value, index)};")
+                index = access.along(start, f"{first} + {lane}")
+                code.line(f"{target}[{lane}] = {value.stored_at(code, index)};")
         with code.block(f"if ({is_line})"):
             code.line(
                 f"if ({direct} < {end} && !kl_store_line(P, {access.record}, {line}, {staged}, {direct})) return;"
             )
         with code.block("else"):
-            code.line(f"if (!kl_store_lanes(P, {access.record}, {access.lanes(start)}, {staged})) return;")
-
-
-def _stored(code: Code, value: Value, index: Index) -> str:
-    if isinstance(value, Buffer) and value.packed:  # a plain copy needs no conversion there and back
-        return value.place(index)
-    return value.element.pack(value.at(code, index))
+            lanes = access.lanes(start, is_fallback=guard != "0")
+            code.line(f"if (!kl_store_lanes(P, {access.record}, {lanes}, {staged})) return;")
 
 
 def _atomic(access: _Access, update: str, **operands: Value) -> Value:

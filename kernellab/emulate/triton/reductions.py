@@ -1,14 +1,13 @@
-"""Reductions, scans and matrix products."""
+"""Reductions and scans."""
 
 import math
 from collections.abc import Sequence
 
 from .code import Index, row_axis, with_item
 from .context import Context, Handler
-from .elements import NotLowered
 from .ir import Op
 from .rows import CHUNK, materialize
-from .values import Buffer, Map, Uniform, Value, expression_of, new_buffer, scalar
+from .values import Buffer, Uniform, Value, expression_of, new_buffer, scalar
 
 
 def _combine(
@@ -89,27 +88,4 @@ def _scan(context: Context, op: Op, *sources: Value) -> list[Value]:
     return list(results)
 
 
-def _dot(context: Context, op: Op, left: Value, right: Value, addend: Value) -> Value:
-    code, element = context.code, addend.element
-    if element.ctype not in ("f32", "f64", "i32"):
-        raise NotLowered(f"tl.dot into {element.name}")
-
-    def widened(value: Value) -> str:
-        if value.element.ctype != element.ctype:
-            value = Map(shape=value.shape, element=element, kind="widen", template="{0}", operands=(value,))
-        return materialize(code, value).name
-
-    operands = ", ".join(widened(value) for value in (left, right, addend))
-    result = new_buffer(code, addend.shape, element, None if element.is_narrow else context.destinations.get(op.result))
-    *batch, rows, columns = result.shape
-    code.line(
-        f"kl_dot_{element.ctype}({operands}, {result.name}, {math.prod(batch)}, {rows}, {columns}, {left.shape[-1]});"
-    )
-    if element.is_narrow:
-        return Map(
-            shape=result.shape, element=element, kind="round", template=element.rounded("{0}"), operands=(result,)
-        )
-    return result
-
-
-HANDLERS: dict[str, Handler] = {"reduce": _reduce, "scan": _scan, "dot": _dot}
+HANDLERS: dict[str, Handler] = {"reduce": _reduce, "scan": _scan}

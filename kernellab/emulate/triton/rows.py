@@ -17,6 +17,8 @@ _T = TypeVar("_T")
 CHUNK = 64
 """Rows are cut short in steps of this many elements, so that inner loops keep a constant length."""
 
+_COSTLY = 12
+
 # How each signed comparison reads as `sign * (left - right) + offset < 0`.
 _BELOW_ZERO = {"slt": (1, 0), "sle": (1, -1), "sgt": (-1, 0), "sge": (-1, -1)}
 
@@ -163,9 +165,12 @@ def materialize(code: Code, value: Value, name: str | None = None) -> Buffer:
     # A row padded to a power of two can be half padding. One chunk of that is worked out, and the rest copied.
     with code.block():
         end = code.let("int", f"MIN(({buffer.padding_from} / {CHUNK} + 1) * {CHUNK}, {value.count})")
-        with code.loop(end, step=CHUNK) as start, code.loop(CHUNK, independent=True) as lane:
-            index = with_item(origin, axis, f"({start} + {lane})")
-            code.line(f"{buffer.place(index)} = {value.at(code, index)};")
+        with code.loop(end, step=CHUNK) as start:
+            if value.cost >= _COSTLY:
+                code.line(f"fetch_ahead(S, {start});")
+            with code.loop(CHUNK, independent=True) as lane:
+                index = with_item(origin, axis, f"({start} + {lane})")
+                code.line(f"{buffer.place(index)} = {value.at(code, index)};")
         last = code.let(value.element.ctype, f"{buffer.name}[{end} - 1]")
         with code.loop(value.count, start=end, step=CHUNK) as start, code.loop(CHUNK, independent=True) as lane:
             code.line(f"{buffer.name}[{start} + {lane}] = {last};")

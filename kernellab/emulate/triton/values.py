@@ -29,6 +29,11 @@ class Value:
         return frozenset(axis for axis, size in enumerate(self.shape) if size > 1)
 
     @cached_property
+    def divided(self) -> frozenset[int]:
+        """The axes along which an integer was divided, as when a flat index is taken apart."""
+        return frozenset()
+
+    @cached_property
     def cost(self) -> int:
         """Roughly the instructions that one element takes."""
         return 0
@@ -44,6 +49,10 @@ class Value:
         if (self, index) not in known:
             known[self, index] = self._at(code, index)
         return known[self, index]
+
+    def stored_at(self, code: Code, index: Index) -> str:
+        """The same element as it is kept in memory."""
+        return self.element.pack(self.at(code, index))
 
     def _at(self, code: Code, index: Index) -> str:
         raise NotImplementedError
@@ -87,6 +96,9 @@ class Buffer(Value):
     def holds_data(self) -> bool:
         return True
 
+    def stored_at(self, code: Code, index: Index) -> str:
+        return self.place(index) if self.packed else super().stored_at(code, index)
+
     def place(self, index: Index) -> str:
         strides = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         terms = [i if stride == 1 else f"{i} * {stride}" for i, stride in zip(index, strides, strict=True) if i != "0"]
@@ -112,6 +124,12 @@ class Map(Value):
         return frozenset().union(*(operand.varies for operand in self.operands))
 
     @cached_property
+    def divided(self) -> frozenset[int]:
+        if self.kind in ("divsi", "remsi"):
+            return self.varies
+        return frozenset().union(*(operand.divided for operand in self.operands))
+
+    @cached_property
     def cost(self) -> int:
         return self.own_cost + sum(operand.cost for operand in set(self.operands))
 
@@ -133,9 +151,11 @@ class View(Value):
 
     @cached_property
     def varies(self) -> frozenset[int]:
-        return frozenset(
-            axis for at, axis in enumerate(self.axes) if at in self.source.varies and isinstance(axis, int)
-        )
+        return self._own_axes(self.source.varies)
+
+    @cached_property
+    def divided(self) -> frozenset[int]:
+        return self._own_axes(self.source.divided)
 
     @cached_property
     def cost(self) -> int:
@@ -144,6 +164,12 @@ class View(Value):
     @cached_property
     def holds_data(self) -> bool:
         return self.source.holds_data
+
+    def _own_axes(self, of_source: frozenset[int]) -> frozenset[int]:
+        return frozenset(axis for at, axis in enumerate(self.axes) if at in of_source and isinstance(axis, int))
+
+    def stored_at(self, code: Code, index: Index) -> str:
+        return self.source.stored_at(code, self.source_index(index))
 
     def source_index(self, index: Index) -> Index:
         return tuple(index[axis] if isinstance(axis, int) else axis for axis in self.axes)

@@ -55,20 +55,18 @@ INLINE f32 scaled_exp(f32 r, f32 rounded) {
     return p * f32_value(half + f32_bits(1.0f)) * f32_value(n - half + f32_bits(1.0f));
 }
 
-/* Lanes that must give 0 are kept from underflowing, which some processors do slowly. */
+/* Outside the range in which the result is neither 0 nor infinite, `result` is garbage and is not used. */
 INLINE f32 exp_f32(f32 x) {
-    f32 kept = x < -104 ? 0 : x > 89 ? 89 : x;
-    f32 rounded = MULTIPLY_ADD(kept, 1.44269504f, ROUNDER), n = rounded - ROUNDER;
-    f32 r = MULTIPLY_ADD(n, -0x1.7f7d1cp-20f, MULTIPLY_ADD(n, -0x1.62e4p-1f, kept));  /* ln 2 in two parts */
+    f32 rounded = MULTIPLY_ADD(x, 1.44269504f, ROUNDER), n = rounded - ROUNDER;
+    f32 r = MULTIPLY_ADD(n, -0x1.7f7d1cp-20f, MULTIPLY_ADD(n, -0x1.62e4p-1f, x));  /* ln 2 in two parts */
     f32 result = scaled_exp(r, rounded);
-    return x < -104 ? 0 : result;
+    return x < -104 ? 0 : x > 89 ? __builtin_inff() : result;
 }
 
 INLINE f32 exp2_f32(f32 x) {
-    f32 kept = x < -151 ? 0 : x > 129 ? 129 : x;
-    f32 rounded = kept + ROUNDER;
-    f32 result = scaled_exp((kept - (rounded - ROUNDER)) * 0.693147181f, rounded);
-    return x < -151 ? 0 : result;
+    f32 rounded = x + ROUNDER;
+    f32 result = scaled_exp((x - (rounded - ROUNDER)) * 0.693147181f, rounded);
+    return x < -151 ? 0 : x > 129 ? __builtin_inff() : result;
 }
 
 /* A double holds any quotient of 32-bit integers exactly enough, and unlike integer division it vectorises. */

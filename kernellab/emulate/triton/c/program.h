@@ -50,6 +50,12 @@ void kl_print(Program *P, const char *format, ...);
 #define DECLARE_DOT(T) \
     void kl_dot_##T(const T *a, const T *b, const T *c, T *out, int batch, int rows, int columns, int depth);
 DECLARE_DOT(f32) DECLARE_DOT(f64) DECLARE_DOT(i32)
+/* `spare` has room for one `a` and one `b` as floats. */
+void kl_dot_bf16(const u16 *a, const u16 *b, const f32 *c, f32 *out, int batch, int rows, int columns, int depth,
+                 f32 *spare);
+
+/* Calling this marks a path as not worth vectorising, which shortens the build. */
+static __attribute__((cold, noinline)) void rarely(void) { __asm__ volatile(""); }
 
 INLINE int inside(const Program *P, int root, i64 address, i64 bytes) {
     return root >= 0 && address >= P->arguments[root].value && address <= P->arguments[root].end - bytes;
@@ -75,6 +81,16 @@ INLINE const void *load_line(Program *P, Access access, Line line, void *to, u64
     return kl_load_line(P, access, line, to, fill);
 }
 
+/* Where an access has been, and where it will be if the next program moves on as far. A wrong guess is harmless. */
+typedef struct { u64 last, next; int end; } Stream;
+
+INLINE void follow(Stream *stream, Line line) { *stream = (Stream){line.first, 2 * (u64)line.first - stream->last, line.end}; }
+
+INLINE void prefetch(const Stream *stream, int start, int count, int size) {
+    if (start < stream->end)
+        for (int byte = 0; byte < count * size; byte += 64) __builtin_prefetch((char *)stream->next + start * size + byte, 0, 2);
+}
+
 /* The guards and spans of rows.py. Each is about the values `first + step * j` for `0 <= j < length`. */
 
 INLINE int stays_i32(i64 first, i64 step, int length) {
@@ -87,9 +103,9 @@ INLINE int stays_i64(i64 first, i64 step, int length) {
 }
 
 INLINE int same_quotient(i64 first, i64 step, int length, i64 divisor) {
-    i64 last = first + step * (length - 1);
-    if (first < 0 || last < 0 || divisor <= 0) return 0;
-    return (first < divisor && last < divisor) || first / divisor == last / divisor;
+    if (first < 0 || divisor <= 0) return 0;
+    i64 last = (first < divisor ? first : first % divisor) + step * (length - 1);
+    return last >= 0 && last < divisor;
 }
 
 INLINE int negative_from(i64 first, i64 step, int length) {
