@@ -37,3 +37,14 @@ def on_cpu():
 
     with CpuDevice().active():
         yield
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """A real IPython with the extension loaded, in this process. Calling it runs a cell."""
+    pytest.importorskip("IPython")
+    from shells import Shell
+
+    monkeypatch.chdir(tmp_path)
+    with Shell() as opened:
+        yield opened

@@ -6,7 +6,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ..errors import BadInput, CompileError
@@ -68,10 +68,10 @@ class _Prelude:
         """Write what binds `name`, which the source text `user` reads from `namespace`."""
         if re.fullmatch(r"__\w+__", name):
             return
-        if name not in namespace:
+        if name not in namespace or _stands_in_for_builtin(name, namespace[name]):
             if name in IMPLICIT_IMPORTS:
                 self._imports[IMPLICIT_IMPORTS[name]] = None
-            elif not hasattr(builtins, name) and name not in self._own_imports:
+            elif not _is_builtin(name) and name not in self._own_imports:
                 raise NameError(name=name)
             return
         value = namespace[name]
@@ -174,6 +174,16 @@ class _Prelude:
         uses = [(n.lineno, n.col_offset) for n in nodes if isinstance(n, ast.Name) and n.id == name]
         line, column = min(uses, default=(2, None))
         return Location.in_lines(self._cell.split("\n"), line, self._origin, column)
+
+
+def _is_builtin(name: str) -> bool:
+    return hasattr(builtins, name) or name in ("exit", "quit")  # IPython hides these two while a cell runs
+
+
+def _stands_in_for_builtin(name: str, value: Any) -> bool:
+    """IPython puts its own `open`, `exit` and `quit` into every notebook."""
+    home = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else type(value).__module__
+    return _is_builtin(name) and home.startswith("IPython.")
 
 
 def _enclosed_values(helper: Helper) -> dict[str, Any]:

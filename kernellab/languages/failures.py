@@ -2,7 +2,8 @@
 
 import linecache
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -37,6 +38,29 @@ def describe(error: BaseException) -> str:
         return str(ours).rstrip()
     what = f"It called exit({error.code!r})." if isinstance(error, SystemExit) else _headline(error)
     return f"{what}\n{_lines_of(error)}".rstrip()
+
+
+@contextmanager
+def errors_in_users_terms() -> Iterator[None]:
+    try:
+        yield
+    except KernelLabError:
+        raise
+    except Exception as error:
+        if ours := translate(error):
+            raise ours from None
+        # The exception stays as it is, but a notebook shows only the user's own lines.
+        shown = [describe(error)]
+        vars(error).setdefault("_render_traceback_", lambda: shown)
+        raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    import torch
+
+    # On a CPU, torch has no exception type for it.
+    from_torch = type(error) is RuntimeError and "DefaultCPUAllocator: can't allocate memory" in str(error)
+    return from_torch or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def users_lines(frames: Iterable[tuple[str, int]]) -> str:

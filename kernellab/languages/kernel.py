@@ -1,11 +1,10 @@
 """A Kernel: a solution that can be called like a function, in the user's own process."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
-from ..errors import BadInput, KernelLabError, choices
+from ..errors import BadInput, choices
 from ..spec.definition import Definition
 from ..spec.display import Displayed
 from ..spec.dtypes import shape_fits
@@ -14,7 +13,7 @@ from ..spec.solution import Solution
 from ..spec.workload import Workload
 from . import build
 from .built import Built
-from .failures import describe, translate
+from .failures import errors_in_users_terms
 
 
 class Kernel(Displayed):
@@ -47,7 +46,7 @@ class Kernel(Displayed):
         if len(places) > 1:
             raise BadInput(f"{self.name}: the inputs are on different devices: {', '.join(sorted(places))}")
         device = open_device(next(iter(places), None))
-        with device.active(), _errors_in_users_terms():
+        with device.active(), errors_in_users_terms():
             built = self._built()
             passed = allocate_outputs(definition, axes, device.torch_device) if built.takes_outputs else []
             returned = built.function(*inputs.values(), *passed)
@@ -60,7 +59,7 @@ class Kernel(Displayed):
         # Notebooks probe objects for all sorts of attributes, which must not run the source.
         if name.startswith("__") or "solution" not in vars(self) or name not in self.solution.entry_file.content:
             raise AttributeError(f"the kernel has no attribute {name!r}")
-        with _errors_in_users_terms():
+        with errors_in_users_terms():
             names = self._built().names
         if name not in names:
             raise AttributeError(
@@ -144,18 +143,3 @@ class Kernel(Displayed):
         """The variable axes that have one value in all the problem's workloads."""
         values = {axis: {w.axes.get(axis) for w in self.problem.workloads} for axis in self.problem.definition.var_axes}
         return {axis: size for axis, sizes in values.items() if len(sizes) == 1 and (size := sizes.pop()) is not None}
-
-
-@contextmanager
-def _errors_in_users_terms() -> Iterator[None]:
-    try:
-        yield
-    except KernelLabError:
-        raise
-    except Exception as error:
-        if ours := translate(error):
-            raise ours from None
-        # The exception stays the kernel's own, but a notebook shows only the kernel's lines.
-        shown = [describe(error)]
-        vars(error).setdefault("_render_traceback_", lambda: shown)
-        raise

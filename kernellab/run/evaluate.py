@@ -13,7 +13,7 @@ from ..check.judge import Judge, Verdict
 from ..devices.base import Device
 from ..errors import CompileError, Unsupported
 from ..languages.built import Built
-from ..languages.failures import describe, translate
+from ..languages.failures import describe, is_out_of_memory, translate
 from ..languages.python import reference_solution
 from ..measure.sampling import HOST_TIME_NOTE, MAX_ROUNDS, Samples, sample
 from ..spec.constraints import check_constraints
@@ -159,7 +159,7 @@ class Evaluator:
     def _failure(self, error: BaseException) -> Outcome:
         activity, ours, message = self._announcer.blame(error), translate(error), describe(error)
         status = status_of_failure(activity)
-        out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        out_of_memory = is_out_of_memory(error)
         if isinstance(ours, Unsupported) or (out_of_memory and activity.party in (Party.REFERENCE, Party.KERNELLAB)):
             status = Status.UNSUPPORTED
         elif isinstance(ours, CompileError) and activity.party != Party.REFERENCE:

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..errors import BadInput
+from ..languages.failures import errors_in_users_terms
 from .call import time_call
 from .results import Timing
 
@@ -19,9 +20,10 @@ def time_expression(text: str, namespace: Mapping[str, Any]) -> Timing:
         raise BadInput(f"cannot read `{text}` as kernel names, axis values or a call: {error.msg}") from None
     scope = dict(namespace)
     lifter = _TensorLifter(tree, scope)
-    body = ast.unparse(lifter.visit(tree))
-    function = eval(compile(f"lambda {', '.join(lifter.values)}: ({body})", "<%bench>", "eval"), scope)
-    return time_call(function, *lifter.values.values())
+    with errors_in_users_terms():
+        body = ast.unparse(lifter.visit(tree))
+        function = eval(compile(f"lambda {', '.join(lifter.values)}: ({body})", "<%bench>", "eval"), scope)
+        return time_call(function, *lifter.values.values())
 
 
 class _TensorLifter(ast.NodeTransformer):

@@ -25,7 +25,9 @@ def evaluate(expressions, x, y, dtype=None):
         f"    x, y = tl.load(xs + i, i < n), tl.load(ys + i, i < n)\n{stores}"
     )
     out = torch.empty(len(expressions), len(x), dtype=dtype or x.dtype)
-    import_sources([SourceFile(path="k.py", content=source)], "k.py").kernel[(triton.cdiv(len(x), 128),)](x, y, out, len(x))
+    import_sources([SourceFile(path="k.py", content=source)], "k.py").kernel[(triton.cdiv(len(x), 128),)](
+        x, y, out, len(x)
+    )
     return out
 
 
@@ -48,7 +50,8 @@ def floats(dtype):
 def test_float_arithmetic_rounds_as_torch_does(dtype):
     x, y = floats(dtype)
     cases = {
-        "x + y": x + y, "x - y": x - y, "x * y": x * y, "x / y": x / y, "x * y + x": x * y + x, "(x + y) - y": (x + y) - y,
+        "x + y": x + y, "x - y": x - y, "x * y": x * y, "x / y": x / y, "x * y + x": x * y + x,
+        "(x + y) - y": (x + y) - y,
         "-x": -x, "tl.abs(x)": x.abs(), "tl.where(x > y, x, y)": x.where(x > y, y),
         "tl.maximum(x, y)": x.fmax(y), "tl.minimum(x, y)": x.fmin(y),
         "tl.maximum(x, y, tl.PropagateNan.ALL)": x.maximum(y), "tl.minimum(x, y, tl.PropagateNan.ALL)": x.minimum(y),

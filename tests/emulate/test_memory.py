@@ -31,7 +31,9 @@ jit_pattern = triton.jit(pattern)
 
 
 @triton.jit(do_not_specialize=["a", "b", "c", "d", "low", "high"])
-def move(memory, tile, a, b, c, d, low, high, STYLE: tl.constexpr, R: tl.constexpr, C: tl.constexpr, STORE: tl.constexpr):
+def move(
+    memory, tile, a, b, c, d, low, high, STYLE: tl.constexpr, R: tl.constexpr, C: tl.constexpr, STORE: tl.constexpr
+):
     i, j = tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
     offsets, mask = jit_pattern(i, j, a, b, c, d, low, high, STYLE)
     if STORE:
@@ -41,7 +43,9 @@ def move(memory, tile, a, b, c, d, low, high, STYLE: tl.constexpr, R: tl.constex
 
 
 @pytest.mark.parametrize("store", [False, True], ids=["load", "store"])
-@pytest.mark.parametrize(("rows", "columns", "dtype"), [(1, 256, torch.float32), (4, 16, torch.float16), (8, 1, torch.int64)])
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype"), [(1, 256, torch.float32), (4, 16, torch.float16), (8, 1, torch.int64)]
+)
 @pytest.mark.parametrize("style", range(5))
 def test_random_patterns(style, rows, columns, dtype, store):
     chance, outcomes = random.Random(style), set()
@@ -84,7 +88,8 @@ def reads_by_program(x, out):
 def test_a_violation_names_tensor_index_program_and_line():
     line = element_of.starting_line_number + 2
     expected = (
-        r"Out-of-bounds load of x\[24\] in program \(4, 2, 0\): x has 24 elements \(shape \(4, 6\), strides \(6, 1\)\).\n"
+        r"Out-of-bounds load of x\[24\] in program \(4, 2, 0\): x has 24 elements "
+        r"\(shape \(4, 6\), strides \(6, 1\)\).\n"
         rf".*test_memory.py, line {line}\n +return tl.load\(x \+ at\)"
     )
     for _ in range(20):  # whichever thread fails first, the first program to fail is named

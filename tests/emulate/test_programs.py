@@ -17,7 +17,9 @@ from kernellab.errors import KernelFault, Unsupported
 
 @triton.jit
 def tile(x, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr):
-    return x + tl.arange(0, A)[:, None, None] * B * C + tl.arange(0, B)[None, :, None] * C + tl.arange(0, C)[None, None, :]
+    return (
+        x + tl.arange(0, A)[:, None, None] * B * C + tl.arange(0, B)[None, :, None] * C + tl.arange(0, C)[None, None, :]
+    )
 
 
 @triton.jit
@@ -26,7 +28,9 @@ def store_flat(out, value):
 
 
 @triton.jit
-def along(x, sums, highest, where, running, backward, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, AXIS: tl.constexpr):
+def along(
+    x, sums, highest, where, running, backward, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, AXIS: tl.constexpr
+):
     values = tl.load(tile(x, A, B, C))
     store_flat(sums, tl.sum(values, AXIS))
     store_flat(highest, tl.max(values, AXIS))

@@ -80,7 +80,12 @@ def test_a_syntax_error_points_at_the_line():
 def test_overriding_an_axis_keeps_the_others_and_the_tolerance():
     made = problem('def run(x: "float32[M, N]", s: float = 1) -> "float32[M]": ...', "M=1,2 N=3,4", rtol=0.5)
     changed = with_axes(made, "M=9 s=2,3")
-    assert [(*w.axes.values(), w.scalars["s"]) for w in changed.workloads] == [(9, 3, 2), (9, 4, 2), (9, 3, 3), (9, 4, 3)]
+    assert [(*w.axes.values(), w.scalars["s"]) for w in changed.workloads] == [
+        (9, 3, 2),
+        (9, 4, 2),
+        (9, 3, 3),
+        (9, 4, 3),
+    ]
     assert {w.tolerance.max_rtol for w in changed.workloads} == {0.5}
 
 

@@ -33,7 +33,9 @@ def test_powers_stay_exact():
     assert Expression("3 ** 39").size({}) == 3**39
 
 
-@pytest.mark.parametrize("text", ["open('f')", "M.real", "[1]", "'a'", "M if M else 1", "M < 2", "M << 2", "True", "", "M +"])
+@pytest.mark.parametrize(
+    "text", ["open('f')", "M.real", "[1]", "'a'", "M if M else 1", "M < 2", "M << 2", "True", "", "M +"]
+)
 def test_anything_but_arithmetic_is_refused(text):
     with pytest.raises(BadInput, match="expression"):
         Expression(text)

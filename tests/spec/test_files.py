@@ -40,7 +40,10 @@ def test_resaved_files_read_like_clean_ones(tmp_path, resave):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"inputs": {"x": tensor("N", dtype="flaot32")}}, r"inputs.x.dtype: unknown dtype 'flaot32'. Did you mean float32"),
+        (
+            {"inputs": {"x": tensor("N", dtype="flaot32")}},
+            r"inputs.x.dtype: unknown dtype 'flaot32'. Did you mean float32",
+        ),
         ({"inputs": {"x": tensor("M")}}, r"inputs.x.shape: unknown axis 'M'.*Known: N"),
         ({"inputs": {"x": {"dtype": "int8"}}}, r"the field inputs.x.shape is missing"),
         ({"inputs": {"out": tensor("N")}}, r"both an input and an output"),
@@ -193,7 +196,11 @@ def test_source_paths_cannot_leave_the_build_folder(path):
 
 @pytest.mark.parametrize(
     ("paths", "message"),
-    [(["other.py"], "not among"), (["main.py", "./main.py"], "twice"), (["main.py", "main.py/x"], "a file and a folder")],
+    [
+        (["other.py"], "not among"),
+        (["main.py", "./main.py"], "twice"),
+        (["main.py", "main.py/x"], "a file and a folder"),
+    ],
 )
 def test_inconsistent_sources(paths, message):
     with pytest.raises(BadInput, match=message):
@@ -214,5 +221,9 @@ def test_a_failed_trace_cannot_have_a_time():
 
 
 def test_reading_and_showing_a_problem_needs_neither_torch_nor_jupyter():
-    program = "import sys, kernellab.cli as c; print(c.load_problem('matmul')); assert not {'torch', 'IPython'} & set(sys.modules)"
-    assert b"float16[M, K]" in subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, capture_output=True).stdout
+    program = "import sys, kernellab.cli as c; print(c.load_problem('matmul'))"
+    program += "; assert not {'torch', 'IPython'} & set(sys.modules)"
+    assert (
+        b"float16[M, K]"
+        in subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, capture_output=True).stdout
+    )

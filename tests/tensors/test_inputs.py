@@ -36,7 +36,9 @@ def test_every_dtype(dtype, device):
     assert (out.dtype, out.shape, bool(out.view(torch.uint8).any())) == (x.dtype, (64,), False)
 
 
-@pytest.mark.parametrize(("dtype", "kind"), [("bfloat16", float), ("int32", int), ("bool", bool), ("float4_e2m1", float)])
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [("bfloat16", float), ("int32", int), ("bool", bool), ("float4_e2m1", float)]
+)
 def test_scalars_are_pythons(dtype, kind):
     definition = one_input(shape=None, dtype=dtype)
     assert type(kl.gen_inputs(definition, EMPTY, "cpu")[0]) is kind
@@ -70,7 +72,12 @@ def test_a_generator_is_seeded_without_disturbing_the_callers_randomness(device)
 
 @pytest.mark.parametrize(
     ("made", "message"),
-    [({}, "no value for x"), ({"x": torch.ones(3)}, r"made as float32\[3\]"), ({"X": 1}, "no input"), ([1], "must return a dict")],
+    [
+        ({}, "no value for x"),
+        ({"x": torch.ones(3)}, r"made as float32\[3\]"),
+        ({"X": 1}, "no input"),
+        ([1], "must return a dict"),
+    ],
 )
 def test_a_generator_is_held_to_the_definition(made, message):
     with pytest.raises(BadInput, match=message):
@@ -151,7 +158,9 @@ def test_bad_blobs(tmp_path, content, message):
 
 
 def normalized(out, *names):
-    result = kl.normalize_outputs(out, device="cpu", output_names=names, output_dtypes=dict.fromkeys(names, torch.float16))
+    result = kl.normalize_outputs(
+        out, device="cpu", output_names=names, output_dtypes=dict.fromkeys(names, torch.float16)
+    )
     return {name: (tensor.dtype, tensor.tolist()) for name, tensor in result.items()}
 
 

@@ -28,7 +28,12 @@ def test_each_call_gets_the_same_tensor_at_a_new_address(layout, device):
     for _ in range(30):
         x, scalar, out = pool.get_unique_args()
         assert same_bits(x, original) and scalar == 1.5
-        assert same_bits(out, torch.zeros(out.numel() * out.element_size(), dtype=torch.uint8, device=device).view(out.dtype).view(out.shape))
+        assert same_bits(
+            out,
+            torch.zeros(out.numel() * out.element_size(), dtype=torch.uint8, device=device)
+            .view(out.dtype)
+            .view(out.shape),
+        )
         for tensor in (x, out):
             assert tensor.stride() == original.stride() and tensor.data_ptr() % 256 == original.data_ptr() % 256
             torch.empty(0, dtype=torch.uint8, device=device).set_(tensor.untyped_storage()).fill_(1)
@@ -47,7 +52,9 @@ def test_memory_stays_near_one_copy():
 
 def test_nothing_and_empty_tensors():
     assert ShiftingMemoryPoolAllocator([], [], 1).get_unique_args() == []
-    assert [t.shape for t in ShiftingMemoryPoolAllocator([torch.ones(0, 3)], [torch.ones(2, 0)], 1).get_unique_args()] == [(0, 3), (2, 0)]
+    assert [
+        t.shape for t in ShiftingMemoryPoolAllocator([torch.ones(0, 3)], [torch.ones(2, 0)], 1).get_unique_args()
+    ] == [(0, 3), (2, 0)]
 
 
 def test_a_tensor_passed_twice_stays_one_and_keeps_requiring_gradients():

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: lab demo test test-gpu bench
+
+# JupyterLab's own options go in ARGS, as in `make lab ARGS=--no-browser`. So do pytest's, and a benchmark's name.
+lab: $(INSTALLED)
+	$(BIN)/kernellab lab $(ARGS)
+
+demo: $(INSTALLED)
+	$(BIN)/kernellab bench softmax --solution examples/fused_softmax.py
+
+test: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(INSTALLED)
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU here.')"
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Python 3.11 or later is needed: make PYTHON=python3.12')"
+	$(PYTHON) -m venv .venv || (rm -rf .venv; exit 1)
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@

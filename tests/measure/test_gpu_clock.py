@@ -1,0 +1,105 @@
+"""A GPU's stopwatch: its logic against a model of the GPU's queue, and the real thing where there is one."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kernellab as kl
+from kernellab.devices import cuda
+from kernellab.measure.sampling import sample
+
+L2_BYTES, CYCLES_PER_MS = 1000, 2_000_000
+
+
+class FakeGpu:
+    """Work starts when it is queued or when earlier work ends, whichever is later. Times are milliseconds."""
+
+    def __init__(self):
+        self.host = self.busy_until = 0.0
+        self.queued = []
+
+    def queue(self, name, milliseconds=0.0):
+        self.queued.append(name)
+        self.host += 0.005
+        self.busy_until = max(self.busy_until, self.host) + milliseconds
+        return self.busy_until
+
+    def synchronize(self):
+        self.host = max(self.host, self.busy_until)
+
+    def _sleep(self, cycles):
+        self.queue("sleep", cycles / CYCLES_PER_MS)
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(L2_cache_size=L2_BYTES)
+
+    def Event(self, enable_timing):
+        def elapsed_time(end):
+            assert enable_timing and end.query()
+            return end.at - event.at
+
+        event = SimpleNamespace(query=lambda: event.at <= self.host, elapsed_time=elapsed_time)
+        event.record = lambda: setattr(event, "at", self.queue("event"))
+        return event
+
+    def empty(self, size, dtype, device):
+        return SimpleNamespace(zero_=lambda: self.queue(f"write {size * dtype.itemsize} bytes", 0.03))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    fake = FakeGpu()
+    monkeypatch.setattr(
+        cuda, "torch", SimpleNamespace(cuda=fake, empty=fake.empty, device=torch.device, uint8=torch.uint8)
+    )
+    return fake
+
+
+def timed(gpu, call):
+    def prepare():
+        gpu.queue("restore", 0.01)
+        return call
+
+    (samples,), _ = sample(cuda.CudaDevice(0), [prepare], budget=0)
+    return samples
+
+
+def test_the_order_is_restore_flush_sleep_time(gpu):
+    timed(gpu, lambda: gpu.queue("kernel", 1))
+    assert gpu.queued == ["restore", f"write {2 * L2_BYTES} bytes", "sleep", "event", "kernel", "event"] * 5
+
+
+@pytest.mark.parametrize("launch_delay", [0, 0.3, 5])
+def test_the_hosts_delay_is_not_counted(gpu, launch_delay):
+    def call():
+        gpu.host += launch_delay
+        gpu.queue("kernel", 0.002)
+
+    samples = timed(gpu, call)
+    assert samples.milliseconds == pytest.approx([0.002] * 5) and not samples.includes_host_time
+
+
+def test_a_callable_that_synchronises_is_timed_all_the_same_and_flagged(gpu):
+    def call():
+        gpu.queue("kernel", 1)
+        gpu.synchronize()
+        gpu.host += 2
+
+    samples = timed(gpu, call)
+    assert samples.includes_host_time and samples.median == pytest.approx(3, abs=0.02)
+
+
+def test_the_fake_has_only_what_torch_has():
+    for name in ("synchronize", "_sleep", "get_device_properties", "Event"):
+        assert callable(getattr(torch.cuda, name))
+    assert all(hasattr(torch.cuda.Event, name) for name in ("record", "query", "elapsed_time"))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_host_delay_is_left_out_and_synchronising_is_flagged():
+    x = torch.ones(8, device="cuda")
+    delayed = kl.time_call(lambda x: (time.sleep(0.003), x + 1), x)
+    assert delayed.latency_ms < 1 and not delayed.notes
+    assert "waits for the GPU" in repr(kl.time_call(lambda x: x.sum().item(), x))

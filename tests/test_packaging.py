@@ -1,0 +1,51 @@
+"""What users install is a wheel, not the checkout."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, needs_triton
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    builders = pytest.importorskip("hatchling.builders.wheel")
+    folder = tmp_path_factory.mktemp("wheel")
+    (wheel,) = builders.WheelBuilder(str(ROOT)).build(directory=str(folder), versions=["standard"])
+    zipfile.ZipFile(wheel).extractall(folder / "site")
+    return folder / "site"
+
+
+@needs_triton
+def test_the_wheel_runs_the_main_job_and_has_the_tutorials(unpacked, tmp_path):
+    program = f"""
+import pathlib, kernellab as kl, kernellab.tutorials
+kernel = kl.load_kernel({str(ROOT / "examples" / "fused_softmax.py")!r}, kl.load_problem("softmax"))
+print(kl.__file__, kl.bench(kernel).passed, kernellab.tutorials.copy_tutorials(pathlib.Path("copy"))[0])
+"""
+    environment = {**os.environ, "PYTHONPATH": str(unpacked), "KERNELLAB_CACHE": str(tmp_path / "cache")}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.stdout == f"{unpacked}/kernellab/__init__.py True copy/01_first_kernel.ipynb\n", done.stderr
+
+
+@pytest.mark.parametrize(("platform", "machine", "wanted"), [("linux", "x86_64", True), ("darwin", "arm64", False)])
+def test_requirements_accept_an_installed_torch_and_ask_for_triton_only_where_it_exists(
+    unpacked, platform, machine, wanted
+):
+    from importlib.metadata import distributions
+
+    from packaging.requirements import Requirement
+
+    (distribution,) = distributions(path=[str(unpacked)])
+    system = {"sys_platform": platform, "platform_machine": machine, "extra": ""}
+    needs = {
+        r.name: r.specifier
+        for r in map(Requirement, distribution.requires)
+        if not r.marker or r.marker.evaluate(system)
+    }
+    assert "2.11.0+cu128" in needs["torch"] and ("triton" in needs) == wanted
+    assert not wanted or all(version in needs["triton"] for version in ("3.6.0", "3.9.0"))

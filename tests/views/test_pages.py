@@ -1,0 +1,89 @@
+from html.parser import HTMLParser
+
+import pytest
+from support import kernel, problem
+
+import kernellab as kl
+from kernellab.views.results import duration
+
+HOSTILE = "<img src=x onerror=alert(1)> & $x$ \x1b[2J"
+
+
+def trace(solution="fast", size=8, status="PASSED", device="cpu", speedup=2.0, **fields):
+    if status == "PASSED":
+        fields["performance"] = {"latency_ms": 0.25, "reference_latency_ms": 0.25 * speedup, "speedup_factor": speedup}
+        fields["correctness"] = {"max_absolute_error": 1.5e-7}
+    environment = {"hardware": "Some chip", "device": device}
+    evaluation = {"status": status, "environment": environment, "timestamp": "", "seed": 7, **fields}
+    return kl.Trace(definition="add", solution=solution, workload={"axes": {"N": size}}, evaluation=evaluation)
+
+
+class Page(HTMLParser):
+    def __init__(self, subject):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(subject._repr_html_())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_text_of_a_result():
+    failure = trace("bad", status="INCORRECT_SHAPE", message="Too short.", log="Too short.\nhello")
+    assert repr(kl.Results([trace(), trace(size=1000, speedup=8), failure])) == (
+        "✓ fast is right on 2 of 2 workloads, at 4.00× the speed of the reference on the CPU (geometric mean).\n"
+        "✗ bad failed on 1 of 1 workload.\n"
+        "\n"
+        "workload  kernel  verdict          max error  CPU time  reference CPU time  speed-up over reference\n"
+        "--------  ------  ---------------  ---------  --------  ------------------  -----------------------\n"
+        "N=8       fast    PASSED             1.5e-07    250 µs              500 µs                    2.00×\n"
+        "N=1000    fast    PASSED             1.5e-07    250 µs             2.00 ms                    8.00×\n"
+        "N=8       bad     INCORRECT_SHAPE\n"
+        "\n"
+        "bad on N=8: INCORRECT_SHAPE\n"
+        "    Too short.\n"
+        "\n"
+        "bad printed, on N=8\n"
+        "    hello\n"
+        "\n"
+        "Some chip. Times are medians on fresh memory, and say little about a GPU. Seed 7."
+    )
+
+
+def test_only_a_cpus_times_are_called_cpu_times():
+    on_cpu, on_gpu = (Page(kl.Results([trace(device=device)])).text for device in ("cpu", "cuda:0"))
+    assert "CPU time" in on_cpu and "CPU" not in on_gpu and "cold L2" in on_gpu
+
+
+def test_a_kernel_that_fails_anywhere_gets_no_overall_speed():
+    assert "the speed of" not in repr(kl.Results([trace(), trace(size=9, status="TIMEOUT")]))
+
+
+def test_what_cannot_run_here_is_not_called_wrong():
+    text = repr(kl.Results([trace(status="UNSUPPORTED", message="Needs a GPU.")]))
+    assert "could not be checked" in text and "failed" not in text
+
+
+def test_users_text_stays_text():
+    results = kl.Results([trace(HOSTILE, status="RUNTIME_ERROR", message=HOSTILE, log=HOSTILE * 2)], notes=[HOSTILE])
+    described = problem(f'def run(x: "float32[N]", y: "float32[N]") -> None:\n    {HOSTILE!r}', name=HOSTILE)
+    for subject in (results, described, kernel("def run(x, y): ...", described, name=HOSTILE)):
+        page = Page(subject)
+        assert "img" not in page.tags and "<img src=x onerror=alert(1)> & $x$" in page.text
+        assert "\x1b" not in repr(subject)
+
+
+def test_a_problem_shows_what_makes_each_input():
+    text = repr(kl.load_problem("cross_entropy"))
+    assert "uniform in 0..V" in text and "normal" in text and "M=4096 V=32000 (GPU-sized)" in text
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "text"),
+    [(0.00005, "50.0 ns"), (0.0012345, "1.23 µs"), (0.9996, "1.00 ms"), (123.4, "123 ms"), (2500, "2.50 s")],
+)
+def test_durations(milliseconds, text):
+    assert duration(milliseconds) == text
