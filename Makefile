@@ -30,5 +30,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv || (rm -rf .venv; exit 1)
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[dev]"
+	@echo "Installing into .venv. The first time this takes a few minutes, as torch is large."
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

@@ -1,0 +1,24 @@
+"""`python -m benchmarks [NAME …]`"""
+
+import argparse
+import os
+import tempfile
+
+from kernellab.devices.cpu import CpuDevice
+
+from . import memory, triton_cpu, turnaround
+
+BENCHMARKS = {"triton_cpu": triton_cpu.main, "turnaround": turnaround.main, "memory": memory.main}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)} (default: all)")
+names = parser.parse_args().names or list(BENCHMARKS)
+for name in set(names) - BENCHMARKS.keys():
+    parser.error(f"there is no benchmark {name}")
+
+environment = CpuDevice().environment()
+print(environment.hardware, *(f"{library} {version}" for library, version in environment.libs.items()), sep="; ")
+for name in names:
+    with tempfile.TemporaryDirectory() as cache:  # so that nothing built earlier stands in for a build
+        os.environ.update(KERNELLAB_CACHE=cache, TRITON_CACHE_DIR=cache)
+        BENCHMARKS[name]()
