@@ -99,7 +99,7 @@ def _bench(options: argparse.Namespace, axes: str) -> int:
 
 def _problem_path(problem: str, solution: Path) -> str:
     """In a dataset of many definitions, a solution's JSON says which it is for."""
-    if is_dataset(Path(problem)) and solution.suffix == ".json":
+    if is_dataset(Path(problem)) and solution.suffix.lower() == ".json":
         data = read_json(solution)
         if isinstance(data, dict) and isinstance(data.get("definition"), str):
             return str(Path(problem) / data["definition"])

@@ -38,7 +38,7 @@ LANGUAGES: list[Language] = [python]
 
 
 def language_for_file(path: str) -> Language | None:
-    return next((language for language in LANGUAGES if PurePosixPath(path).suffix in language.SUFFIXES), None)
+    return next((language for language in LANGUAGES if PurePosixPath(path).suffix.lower() in language.SUFFIXES), None)
 
 
 def check(solution: Solution, definition: Definition) -> None:

@@ -68,7 +68,7 @@ def load_kernel(path: StrPath, problem: Problem) -> Kernel:
     """A kernel from a source file with a cell's text, or from a solution's JSON file. None of it is run yet."""
     _require_problem(problem)
     file = Path(path).expanduser()
-    if file.suffix == ".json":
+    if file.suffix.lower() == ".json":
         solution = Solution.parse(read_json(file), str(file))
         with blaming(str(file)):
             check(solution, problem.definition)

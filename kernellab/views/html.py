@@ -14,6 +14,7 @@ _STYLES = {
     Tone.UNSURE: "color:#a67c00",
 }
 _BAR_PIXELS = 200
+_SHORT_CELL = 30
 
 
 def render(blocks: Iterable[Block]) -> str:
@@ -44,15 +45,15 @@ def _block(block: Block) -> str:
                 f"{f'{done} of {total}' if total else 'Starting a worker'}</div>"
             )
         case Table(header, rows, numbers_from):
-
-            def row(tag: str, cells: list[Words]) -> str:
-                sides = (
-                    "right" if numbers_from is not None and at >= numbers_from else "left" for at in range(len(cells))
-                )
-                drawn = (
-                    f'<{tag} style="text-align:{s}">{_words(c)}</{tag}>' for s, c in zip(sides, cells, strict=True)
-                )
-                return f"<tr>{''.join(drawn)}</tr>"
-
-            head, body = row("th", [Words(title) for title in header]), "".join(row("td", cells) for cells in rows)
+            head = _row("th", [Words(title) for title in header], numbers_from)
+            body = "".join(_row("td", cells, numbers_from) for cells in rows)
             return f'<table style="margin:8px 0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def _row(tag: str, cells: list[Words], numbers_from: int | None) -> str:
+    drawn = []
+    for column, cell in enumerate(cells):
+        side = "right" if numbers_from is not None and column >= numbers_from else "left"
+        unbroken = ";white-space:nowrap" * (tag == "td" and len(cell.text) <= _SHORT_CELL)
+        drawn.append(f'<{tag} style="text-align:{side}{unbroken}">{_words(cell)}</{tag}>')
+    return f"<tr>{''.join(drawn)}</tr>"

@@ -38,6 +38,10 @@ class CpuBackend(CUDABackend):
 
     get_tensor_specialization = get_int_specialization
 
+    def parse_options(self, options: dict[str, Any]) -> Any:
+        """The C never fuses, so Triton's warning that its default will change does not apply."""
+        return super().parse_options({**options, "enable_fp_fusion": False})
+
     def hash(self) -> str:
         return _own_source_hash()
 
