@@ -41,7 +41,7 @@ def choices(wrong: str, known: Iterable[str], limit: int = 20) -> str:
     names = list(known)
     if not names:
         return "There are none."
-    nearest = get_close_matches(wrong, names, n=1)
+    nearest = get_close_matches(wrong, [name for name in names if wrong in name] or names, n=1)
     guess = f"Did you mean {nearest[0]}? " if nearest else ""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return f"{guess}Known: {', '.join(names[:limit])}{more}."

@@ -5,6 +5,7 @@ import inspect
 import keyword
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from IPython.core.magic import (
 from .devices.cpu import emulate_triton
 from .errors import BadInput, Unsupported, choices
 from .languages import cells
+from .languages.closure import IMPLICIT_IMPORTS
 from .languages.kernel import Kernel
 from .options import LineParser, add_bench_options, bench_settings, split_axes, unquote
 from .problems import built_in_problems, load_problem
@@ -32,7 +34,6 @@ from .spec.problem import Problem, with_axes
 from .views import show
 from .views.problems import Catalog
 
-_FIRST_LINE = 2  # the editor counts the magic's own line
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _DEFINITION = LineParser("%%definition")
@@ -60,7 +61,7 @@ class KernelLabMagics(Magics):
         super().__init__(shell)
         self._problems: dict[str, Problem] = {}  # the latest comes last
         self._kernels: dict[str, Kernel] = {}
-        self._broken: set[str] = set()
+        self._broken: dict[str, str] = {}  # the problem of each kernel whose cell did not build
 
     @no_var_expand
     @line_cell_magic
@@ -93,7 +94,7 @@ class KernelLabMagics(Magics):
             name = _one_name(_DEFINITION, names, "%%definition softmax M=128 N=1024")
             return self._choose(
                 cells.definition(
-                    cell, axes, name=name, namespace=self.shell.user_ns, first_line=_FIRST_LINE, **vars(options)
+                    f"%%definition\n{cell}", axes, name=name, namespace=self.shell.user_ns, **vars(options)
                 )
             )
         if any(value is not None for value in vars(options).values()):
@@ -128,22 +129,22 @@ class KernelLabMagics(Magics):
         name, namespace = _one_name(_KERNEL, words, "%%kernel fused"), self.shell.user_ns
         if not name.isidentifier() or keyword.iskeyword(name):
             raise BadInput(f"{name!r} cannot name a kernel, as it must be a Python name. Use letters, digits and _.")
+        if name in IMPLICIT_IMPORTS or isinstance(namespace.get(name), ModuleType):
+            raise BadInput(f"A kernel called {name} would hide the module. Try {name}_version.")
         # If the new text does not build, nothing may go on to report on the old.
         self._kernels.pop(name, None)
-        self._broken.add(name)
         if isinstance(namespace.get(name), Kernel):
             del namespace[name]
         problem = self._find_problem(options.problem) if options.problem else self._latest_problem()
-        kernel = cells.kernel(
-            cell, problem, name=name, language=options.lang, namespace=namespace, first_line=_FIRST_LINE
-        )
+        self._broken[name] = problem.name
+        kernel = cells.kernel(f"%%kernel\n{cell}", problem, name=name, language=options.lang, namespace=namespace)
         try:
             if printed := try_loading(kernel):
                 print(printed)
         except Unsupported as reason:
             print(f"{name} cannot run on this machine. {reason}", file=sys.stderr)
         self._choose(problem)
-        self._broken.discard(name)
+        del self._broken[name]
         self._kernels[name] = namespace[name] = kernel
         return kernel
 
@@ -229,7 +230,10 @@ class KernelLabMagics(Magics):
     def _kernels_of_latest(self) -> list[Kernel]:
         problem = self._latest_problem()
         kernels = [kernel for kernel in self._kernels.values() if kernel.problem.name == problem.name]
-        for name in sorted(self._broken):
+        broken = [name for name, its_problem in self._broken.items() if its_problem == problem.name]
+        if broken and not kernels:
+            return [self._find_kernel(broken[0], {})]
+        for name in broken:
             print(f"{name} is left out: its cell did not build.", file=sys.stderr)
         if not kernels:
             raise BadInput(f"{problem.name} has no kernel yet. Write one in a cell that begins %%kernel NAME.")

@@ -56,7 +56,7 @@ class Judge:
             name: tensor.detach().clone() if tensor.untyped_storage().data_ptr() in borrowed else tensor.detach()
             for name, tensor in (outputs | self._changed_inputs(arguments)).items()
         }
-        if not self._expected and not definition.outputs:
+        if not self._expected and not any(isinstance(v, torch.Tensor) and not v.numel() for v in inputs.values()):
             raise WrongOutputs("it has no outputs and changes no input, so there is nothing to compare")
         dtypes = [value.dtype for value in inputs.values() if isinstance(value, torch.Tensor)]
         self._allowances = {
@@ -79,7 +79,10 @@ class Judge:
                 return Verdict(Status.INCORRECT_DTYPE, message)
         comparisons = {name: self._compare(name, got[name].detach()) for name in self._expected}
         faults = [comparison.describe(name) for name, comparison in comparisons.items() if not comparison.passed]
-        for name in self._changed_inputs(arguments).keys() - self._expected.keys():
+        changed = self._changed_inputs(arguments).keys()
+        for name in sorted(self._expected.keys() & self._inputs.keys() - changed):  # however small the update
+            faults.append(f"The kernel left its input {name} as it was, and the reference updates it.")
+        for name in sorted(changed - self._expected.keys()):
             faults.append(f"The kernel changed its input {name}, which the reference leaves as it is.")
         correctness = Correctness(
             max_absolute_error=max((c.max_absolute_error for c in comparisons.values()), default=0.0),

@@ -18,13 +18,7 @@ class Language(Protocol):
     """Those of the entry files that it builds."""
 
     def package(
-        self,
-        source: str,
-        definition: Definition,
-        name: str,
-        origin: str,
-        first_line: int,
-        namespace: Mapping[str, Any] | None,
+        self, source: str, definition: Definition, name: str, origin: str, namespace: Mapping[str, Any] | None
     ) -> Solution:
         """A self-contained solution from the text of a cell or file."""
 

@@ -1,5 +1,6 @@
 """Problems and kernels from the text of a cell or a file."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,15 +25,14 @@ def definition(
     rtol: float | None = None,
     inputs: StrPath | None = None,
     namespace: Mapping[str, Any] | None = None,
-    first_line: int = 1,
 ) -> Problem:
     """A problem from an annotated PyTorch reference, as `%%definition` makes it.
 
     `axes` is text such as "M=1,127 N=1024", or a mapping such as {"M": [1, 127], "N": 1024}. `inputs` is a
     safetensors file of real inputs. Names that the source does not define are taken from `namespace`, such as
-    `globals()`. In messages, the source's first line has the number `first_line`.
+    `globals()`.
     """
-    text = close_over(normalize_text(source), f"the reference of {name}", first_line, namespace)
+    text = close_over(_cell_text(source), f"the reference of {name}", namespace)
     return annotated_problem(name, text, axes, {"max_atol": atol, "max_rtol": rtol}, inputs)
 
 
@@ -43,12 +43,11 @@ def kernel(
     name: str = "kernel",
     language: str | None = None,
     namespace: Mapping[str, Any] | None = None,
-    first_line: int = 1,
 ) -> Kernel:
     """A kernel from source that defines `run`, as `%%kernel` makes it. None of the source is run yet.
 
     `language` is detected if not given. Names that the source does not define are taken from `namespace`, such as
-    `globals()`, and written into it. In messages, the source's first line has the number `first_line`.
+    `globals()`, and written into it.
     """
     _require_problem(problem)
     if not name:
@@ -57,7 +56,7 @@ def kernel(
     if language is not None and language not in known:
         raise BadInput(f"unknown language {language!r}. {choices(language, known)}")
     solution = known[language or "python"].package(
-        normalize_text(source), problem.definition, name, f"kernel {name}", first_line, namespace
+        _cell_text(source), problem.definition, name, f"kernel {name}", namespace
     )
     if language in ("triton", "pytorch"):
         solution = solution.model_copy(update={"spec": solution.spec.model_copy(update={"languages": [language]})})
@@ -73,17 +72,24 @@ def load_kernel(path: StrPath, problem: Problem) -> Kernel:
         with blaming(str(file)):
             check(solution, problem.definition)
         return Kernel(solution, problem)
-    source = read_text(file)
+    source = _cell_text(read_text(file))
     language = language_for_file(file.name)
     if language is None:
         raise BadInput(f"{file}: a kernel must be a .py file or a solution's .json file")
     try:
-        solution = language.package(source, problem.definition, file.stem, file.name, 1, None)
+        solution = language.package(source, problem.definition, file.stem, file.name, None)
     except CompileError:  # a verdict, which comes when it is built
         spec = BuildSpec(languages=[language.NAMES[0]], entry_point=f"{file.name}::run")
         sources = [SourceFile(path=file.name, content=source)]
         return Kernel(Solution(name=file.stem, definition=problem.name, spec=spec, sources=sources), problem)
     return Kernel(solution.model_copy(update={"sources": solution.sources + python.neighbours(source, file)}), problem)
+
+
+def _cell_text(source: Any) -> str:
+    """A magic's own line is blanked, not dropped, so that lines keep the numbers that the editor shows."""
+    if not isinstance(source, str):
+        raise BadInput(f"the source must be text, as in a cell, not a {type(source).__name__}")
+    return re.sub(r"\A%%(kernel|definition)\b.*", "", normalize_text(source))
 
 
 def _require_problem(problem: Any) -> None:

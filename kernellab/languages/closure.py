@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import BadInput, CompileError
 from ..locations import Location, marker
-from .helpers import Helper, find_helper
+from .helpers import Helper, find_helper, innermost_function
 from .literals import Literals, Unwritable, find_importable, is_importable
 from .scopes import bound_names, free_names, parse
 
@@ -19,16 +19,16 @@ IMPLICIT_IMPORTS = {"torch": "import torch", "triton": "import triton", "tl": "i
 _MAX_VALUE_LENGTH = 1_000_000
 
 
-def close_over(source: str, origin: str, first_line: int, namespace: Mapping[str, Any] | None) -> str:
+def close_over(source: str, origin: str, namespace: Mapping[str, Any] | None) -> str:
     """A module that runs anywhere. Without a `namespace`, only `torch`, `triton` and `tl` are supplied."""
     lines = source.split("\n")
     futures = ""
-    for node in parse(marker(origin, first_line) + source, origin).body:
+    for node in parse(marker(origin) + source, origin).body:
         if isinstance(node, ast.ImportFrom) and node.module == "__future__":  # these must stay first
             futures += ast.unparse(node) + "\n"
             for line in range(node.lineno, (node.end_lineno or 0) + 1):
                 lines[line - 2] = ""
-    cell = marker(origin, first_line) + "\n".join(lines).rstrip() + "\n"
+    cell = marker(origin) + "\n".join(lines).rstrip() + "\n"
     return futures + _Prelude(cell, origin, namespace).text() + cell
 
 
@@ -120,7 +120,13 @@ class _Prelude:
             return f"{self._need_module('kernellab')}.Kernel.from_json({value._to_json()!r})"
         if id(value) in self._defined:
             return self._defined[id(value)]
-        helper = find_helper(value, (self._namespace or {}).get("In", ())) if callable(value) else None
+        if isinstance(value, type) and value.__bases__ == (tuple,) and hasattr(value, "_fields"):
+            layout = (
+                f"{value.__name__!r}, {value._fields!r}, defaults={self._literals.write(value.__new__.__defaults__)}"
+            )
+            if not any(isinstance(item, FunctionType) and name[0] != "_" for name, item in vars(value).items()):
+                return f"{self._need_module('collections')}.namedtuple({layout})"
+        helper = find_helper(value, (self._namespace or {}).get("In", ()))
         if helper is None:
             raise Unwritable(value)
         if helper.function not in (None, value) and not helper.is_decorated:  # wrapped after it was defined
@@ -167,6 +173,11 @@ class _Prelude:
         kind = f"a {type(value).__name__}"
         subject = f"{name} is {kind}" if holder == name else f"{name} uses {holder + ', ' if holder else ''}{kind}"
         advice = "Make it an input of the definition, or create it in this cell."
+        if callable(value) and innermost_function(value):
+            subject, advice = (
+                f"{subject} that was wrapped after its `def`,",
+                "Wrap it in this cell, or with a decorator.",
+            )
         return f"{subject} from an earlier cell, which cannot be written into the kernel's source. {advice}"
 
     def _place(self, name: str) -> Location:

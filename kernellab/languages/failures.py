@@ -28,7 +28,7 @@ def translate(error: BaseException) -> KernelLabError | None:
     if isinstance(error, ModuleNotFoundError) and (library := (error.name or "").partition(".")[0]) in _GPU_LIBRARIES:
         advice = " It exists only for Linux; PyTorch kernels work everywhere." if error.name == "triton" else ""
         return Unsupported(f"This needs {error.name or library}, which is not installed.{advice}\n{_lines_of(error)}")
-    if frames and _needs_gpu(error, *frames[-1]):
+    if frames and _needs_gpu(*frames[-1]):
         return Unsupported(f"This code asks for a GPU, and is not running on one.\n{_lines_of(error)}")
     return None
 
@@ -74,19 +74,20 @@ def _lines_of(error: BaseException) -> str:
 
 
 def _headline(error: BaseException) -> str:
-    text = str(error).strip()
+    text = str(error).strip().replace("dynamic_func()", "the Triton kernel")
     text = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + " …"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def _needs_gpu(error: BaseException, frame: FrameType, line: int) -> bool:
+def _needs_gpu(frame: FrameType, line: int) -> bool:
     import torch
 
-    code = frame.f_code
-    if frame.f_globals.get("__name__") == "torch.cuda" and code.co_name == "_lazy_init":
-        return True
+    if frame.f_globals.get("__name__") in ("torch.cuda", "torch.cuda._utils", "torch._utils"):
+        return frame.f_code.co_name in ("_lazy_init", "_get_device_index", "_exchange_device")
+    this, above = (linecache.getline(frame.f_code.co_filename, line - back).strip() for back in (0, 1))
+    test = above if this.startswith("raise ") else this if "assert " in this or "raise " in this else ""
     on_cpu = any(isinstance(value, torch.Tensor) and value.is_cpu for value in frame.f_locals.values())
-    return isinstance(error, AssertionError) and on_cpu and ".is_cuda" in linecache.getline(code.co_filename, line)
+    return on_cpu and ".is_cuda" in test
 
 
 def _is_triton_error(error: BaseException | None) -> bool:

@@ -27,7 +27,7 @@ def innermost_function(value: Any) -> FunctionType | None:
     while True:
         if type(value).__module__.startswith("triton.") and hasattr(value, "fn"):
             value = value.fn
-        elif hasattr(value, "__wrapped__"):
+        elif callable(value) and hasattr(value, "__wrapped__"):
             value = value.__wrapped__
         else:
             return value if isinstance(value, FunctionType) else None

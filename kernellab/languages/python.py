@@ -32,9 +32,9 @@ run = torch.compile(run, dynamic=False)
 
 
 def package(
-    source: str, definition: Definition, name: str, origin: str, first_line: int, namespace: Mapping[str, Any] | None
+    source: str, definition: Definition, name: str, origin: str, namespace: Mapping[str, Any] | None
 ) -> Solution:
-    text = close_over(source, origin, first_line, namespace)
+    text = close_over(source, origin, namespace)
     tree = parse(text, origin)
     libraries = {"torch"} | (_imported(tree) & {"triton", "kernellab"})
     binding = _written_binding(tree, text, origin, "run", definition, takes_outputs=None)
@@ -44,7 +44,9 @@ def package(
         destination_passing_style=binding is not None and binding.takes_outputs,
         dependencies=sorted(libraries),
     )
-    return Solution(name=name, definition=definition.name, spec=spec, sources=[SourceFile(path=_ENTRY, content=text)])
+    local_modules = [] if namespace is None else neighbours(text, Path(_ENTRY))
+    sources = [SourceFile(path=_ENTRY, content=text), *local_modules]
+    return Solution(name=name, definition=definition.name, spec=spec, sources=sources)
 
 
 def neighbours(source: str, path: Path) -> list[SourceFile]:

@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +33,12 @@ from .verdicts import evaluation, status_of_failure
 TIMING_BUDGET = 0.1
 """Seconds for each kernel on each workload."""
 _CALLS = 2 * MAX_ROUNDS + 4
+_IGNORED_RETURN = (
+    "The tensor that run returned was ignored: its parameters after the inputs, having no defaults, are the outputs."
+)
+
+_Called = tuple[Any, list[Any] | None, list[Any]]
+"""What a call returned, the outputs that it was passed if any, and the inputs as it left them."""
 
 
 class _Arguments:
@@ -44,14 +51,21 @@ class _Arguments:
     def inputs(self) -> list[Any]:
         return self._inputs.get_unique_args()
 
-    def call(self, built: Built) -> Callable[[], tuple[Any, list[Any]]]:
-        """A call with all set up, which gives the outputs and the inputs as they were left."""
+    def call(self, built: Built) -> Callable[[], _Called]:
+        """A call with all set up."""
         function, inputs = built.function, self.inputs()
-        if not built.takes_outputs:
-            return lambda: (function(*inputs), inputs)
-        outputs = self._outputs.get_unique_args()
-        arguments = (*inputs, *outputs)
-        return lambda: (function(*arguments), (outputs, inputs))[1]
+        passed = self._outputs.get_unique_args() if built.takes_outputs else None
+        arguments = (*inputs, *(passed or ()))
+        return lambda: (function(*arguments), passed, inputs)
+
+
+def _judged(judge: Judge, called: _Called) -> Verdict:
+    returned, passed, inputs = called
+    verdict = judge.verdict(returned if passed is None else passed, inputs)
+    ignored = passed and isinstance(returned, torch.Tensor) and not any(returned is output for output in passed)
+    if verdict.status != Status.PASSED and ignored:
+        return replace(verdict, message=f"{verdict.message}\n{_IGNORED_RETURN}")
+    return verdict
 
 
 class Evaluator:
@@ -98,7 +112,7 @@ class Evaluator:
         # The first call compiles and autotunes. Autotuning runs a kernel many times over, so it is not judged.
         self._run(Party.KERNEL, fresh.call(kernel))
         os.write(self._output, LATER_CALLS)
-        verdict = judge.verdict(*self._run(Party.KERNEL, fresh.call(kernel)))
+        verdict = _judged(judge, self._run(Party.KERNEL, fresh.call(kernel)))
         if verdict.status != Status.PASSED:
             return report(verdict)
 
@@ -110,10 +124,10 @@ class Evaluator:
         prepares = [functools.partial(self._prepare, fresh, *subject) for subject in subjects]
         with doing(Party.KERNELLAB):
             samples, last = sample(self._device, prepares, TIMING_BUDGET, limit=self._job.timeout / 4)
-        again = judge.verdict(*last)
+        again = _judged(judge, last)
         if again.status != Status.PASSED:
             message = f"The kernel was right when checked, but not in its last timed call.\n{again.message}"
-            return report(Verdict(again.status, message, again.correctness))
+            return report(replace(again, message=message))
         names = [(task.baseline or self._reference).name, task.solution.name][-len(samples) :]
         notes = [
             HOST_TIME_NOTE.format(name=name) for name, s in zip(names, samples, strict=True) if s.includes_host_time

@@ -26,6 +26,10 @@ class Results(Displayed):
         finished = not self.interrupted and len(self.traces) >= max(self.planned, 1)
         return finished and all(trace.passed for trace in self.traces)
 
+    def __bool__(self) -> bool:
+        """So that `assert bench(kernel)` can fail."""
+        return self.passed
+
     def save(self, path: StrPath) -> None:
         """Write the traces as JSON, one on each line."""
         write_text(Path(path).expanduser(), "".join(trace.to_json() + "\n" for trace in self.traces))

@@ -26,6 +26,7 @@ _DTYPES = {
     "U8": "uint8",
     "BOOL": "bool",
 }
+_NO_ROOTS = " in the current folder. To look elsewhere, call load_safetensors with blob_roots"
 
 
 def find_blob(path: str, roots: Iterable[StrPath] | None) -> Path:
@@ -36,7 +37,7 @@ def find_blob(path: str, roots: Iterable[StrPath] | None) -> Path:
     for candidate in (*candidates, wanted):
         if candidate.is_file():
             return candidate
-    searched = f" under {', '.join(map(str, folders))}" if folders else ""
+    searched = f" under {', '.join(map(str, folders))}" if folders else "" if wanted.is_absolute() else _NO_ROOTS
     raise MissingFile(f"{path}: no such file{searched}")
 
 

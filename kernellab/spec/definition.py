@@ -128,8 +128,11 @@ class Definition(Model):
                 for bound in spec.range or ():
                     self._require_axes(parse_expression(bound).names, f"{group}.{name}.range")
         for name in self.inputs:
-            if name in self.outputs or name in self.axes:
-                raise ValueError(f"{name!r} is both an input and an {'axis' if name in self.axes else 'output'}")
+            if name in self.outputs:
+                raise ValueError(f"{name!r} is both an input and an output")
+            if name in self.axes:
+                advice = f"Call the input {name}_, and pair their values, as in {name},{name}_=(4,4),(8,8)"
+                raise ValueError(f"{name!r} is both an input and an axis. {advice}")
         return self
 
     @model_validator(mode="after")

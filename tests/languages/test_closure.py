@@ -1,7 +1,7 @@
 """A cell is closed over what it uses. The proof is that a worker, which has none of the notebook's names, runs it."""
 
 import pytest
-from support import needs_triton
+from support import TRITON_ADD, needs_triton
 
 DEFINITION = """
 %%definition double N=33
@@ -40,6 +40,7 @@ EARLIER_CELLS = {
     "an enum": ("import enum\nclass K(enum.IntEnum):\n    TWO = 2\nk = K.TWO", "x * int(k)"),
     "a named tuple": ("from typing import NamedTuple\nclass P(NamedTuple):\n    k: int\np = P(2)", "x * p.k"),
     "built-ins that IPython replaces": ("pass", "2 * x if open and exit and quit else x"),
+    "a named tuple without a class": ("import collections\np = collections.namedtuple('P', 'k')(2)", "x * p.k"),
     "a shadowed built-in": ("def abs(x): return 2 * x", "abs(x)"),
     "a helper beside a magic": ("%pwd\ndef twice(x): return 2 * x", "twice(x)"),
     "another kernel": ("%%kernel inner\ndef run(x, out):\n    out.copy_(2 * x)", "inner(x)"),
@@ -79,6 +80,24 @@ def test_triton_helpers_constants_and_configs_travel_too(shell):
     """
     ran = shell(DEFINITION, earlier, cell, "results = %bench k")
     assert shell.names["results"].passed, ran.text
+
+
+@needs_triton
+def test_an_autotuned_kernel_of_an_earlier_cell(shell):
+    earlier = TRITON_ADD.replace("def run", "def unused")
+    earlier = "@triton.autotune([triton.Config({'BLOCK': 64}), triton.Config({'BLOCK': 128})], key=['n'])\n" + earlier
+    shell(DEFINITION, "import triton, triton.language as tl", earlier)
+    shell("%%kernel k\ndef run(x, out): add[(1,)](x, x, out, len(x))", "results = %bench k")
+    assert shell.names["results"].passed
+
+
+def test_a_module_beside_the_notebook_is_taken_as_it_is_now(shell, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "beside.py").write_text("def twice(x): return 2 * x")
+    shell(DEFINITION, "from beside import twice", "%%kernel k\ndef run(x): return twice(x)")
+    (tmp_path / "beside.py").unlink()
+    shell("results = %bench k")
+    assert shell.names["results"].passed
 
 
 def test_a_definition_is_closed_over_earlier_cells_as_well(shell):

@@ -45,7 +45,7 @@ def test_a_kernel_without_run_is_told_to_add_it():
 
 def test_a_syntax_error_has_its_line_and_a_caret():
     with pytest.raises(CompileError) as caught:
-        kernel("def run(x, y):\n    return x +* y", first_line=2)
+        kernel("%%kernel k --for add\ndef run(x, y):\n    return x +* y")
     assert str(caught.value).split("\n")[1:] == ["  kernel k, line 3", "    return x +* y", "              ^"]
 
 

@@ -30,6 +30,14 @@ def test_a_cell_that_no_longer_builds_does_not_leave_its_old_kernel_behind(shell
     assert "did not build" in shell.error("%bench right") and "right" not in shell.names
 
 
+def test_a_cell_that_did_not_build_is_mentioned_only_for_its_own_problem(shell):
+    shell(DEFINE)
+    shell.error(WRONG.replace("x - y", "x -"))
+    assert "The cell of wrong did not build" in shell.error("%bench")
+    assert "wrong is left out" in shell(RIGHT, "%bench N=1").printed
+    assert "wrong" not in shell("%definition vector_add", RIGHT, "%bench N=1").printed
+
+
 def test_a_changed_definition_judges_the_kernels_written_before(shell):
     shell(DEFINE, RIGHT, WRONG, DEFINE.replace("x + y", "x - y"))
     assert benched(shell, "N=4") == [("right", 4, False), ("wrong", 4, True)]
@@ -108,6 +116,7 @@ def test_a_plain_triton_cell_runs_on_cpu_tensors(shell):
         ("%bench right(1, 2)", "x must be float32[N]"),
         ("%%kernel\ndef run(x, y): ...", "give one name"),
         ("%%kernel 2fast\ndef run(x, y): ...", "must be a Python name"),
+        ("%%kernel torch\ndef run(x, y): ...", "would hide the module"),
         ("%%kernel k --for sofmax\ndef run(x): ...", "Did you mean softmax?"),
         ("%%kernel k --lang rust\ndef run(x, y): ...", "unknown language"),
         ("%%kernel k\ndef run(x): ...", "kernel k, line 2"),

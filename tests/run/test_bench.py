@@ -113,6 +113,30 @@ def test_an_input_that_the_reference_updates_is_compared_like_an_output(device):
     assert statuses(kl.bench(right, idle, device=device)) == ["PASSED", "INCORRECT_NUMERICAL"]
 
 
+def test_a_tiny_update_must_still_be_made_and_an_empty_one_need_not():
+    step = problem('def run(x: "float32[N]", y: "float32[N]") -> None:\n    x -= 1e-6 * y', "N=0,1000")
+    results = kl.bench(kernel("def run(x, y): pass", step))
+    assert statuses(results) == ["PASSED", "INCORRECT_NUMERICAL"] and "left its input x as it was" in repr(results)
+    assert not results
+
+
+@pytest.mark.parametrize(
+    "line", ["assert x.is_cuda", "if not x.is_cuda:\n        raise ValueError", "torch.cuda.device(x.device)"]
+)
+def test_code_that_asks_for_a_gpu_is_unsupported_on_a_cpu(line):
+    assert statuses(kl.bench(kernel(f"def run(x, y):\n    {line}"), device="cpu")) == ["UNSUPPORTED"]
+
+
+def test_an_ignored_return_value_is_pointed_out():
+    assert "run returned was ignored" in only(kl.bench(kernel("def run(x, y, BLOCK): return x + y"))).message
+
+
+@needs_triton
+def test_a_grid_of_floats_is_explained():
+    dividing = kernel(TRITON_ADD.replace("triton.cdiv(len(x), 128)", "len(x) / 128"))
+    assert "use triton.cdiv" in only(kl.bench(dividing, device="cpu")).message
+
+
 def test_real_inputs_and_a_generator_reach_the_kernel(device, tmp_path):
     save_file({"x": torch.arange(5.0)}, tmp_path / "real.safetensors")
     source = ADD + "def inputs(axes, device): return {'y': torch.full((axes['N'],), 7.0, device=device)}"

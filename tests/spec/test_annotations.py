@@ -74,7 +74,7 @@ def test_bad_definitions(source, axes, message):
 
 def test_a_syntax_error_points_at_the_line():
     with pytest.raises(CompileError, match="the reference of add, line 3"):
-        problem("import math\ndef run(x:\n", first_line=2)
+        problem("%%definition p\nimport math\ndef run(x:\n")
 
 
 def test_overriding_an_axis_keeps_the_others_and_the_tolerance():

@@ -2,6 +2,7 @@
 
 import ctypes
 import linecache
+import operator
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,6 +31,10 @@ class Launcher:
         self._layout = struct.Struct("".join("dqq" if is_float else "Qqq" for is_float in self._is_float))
 
     def __call__(self, x: int, y: int, z: int, stream: Any, kernel: NativeKernel, *rest: Any) -> None:
+        try:
+            x, y, z = operator.index(x), operator.index(y), operator.index(z)
+        except TypeError:
+            raise KernelFault(f"A grid is made of integers, not {(x, y, z)}. To divide, use triton.cdiv.") from None
         if not (0 <= x <= _GRID_LIMITS[0] and 0 <= y <= _GRID_LIMITS[1] and 0 <= z <= _GRID_LIMITS[2]):
             raise KernelFault(f"A GPU would refuse the grid {(x, y, z)}: its limits are {_GRID_LIMITS}.")
         values = list(_values(self._signature, rest[4:]))  # before them come Triton's metadata and hooks
