@@ -32,4 +32,6 @@ $(BIN)/python:
 $(INSTALLED): pyproject.toml | $(BIN)/python
 	@echo "Installing into .venv. The first time this takes a few minutes, as torch is large."
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@# Second, or pip would take the newest CUDA and then search for a torch that fits it.
+	$(BIN)/python -m pip install --quiet --editable ".[cuda]"
 	touch $@

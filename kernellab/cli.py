@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from . import __version__
+from . import __version__, doctor
 from .errors import BadInput, KernelLabError
 from .languages.cells import load_kernel
 from .options import add_bench_options, bench_settings
@@ -29,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _lab(options.folder, rest)
         if unknown := [word for word in rest if word.startswith("-")]:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        if options.command == "doctor":
+            print(doctor.report())
+            return ALL_PASSED
         return _bench(options, " ".join([*options.axes, *rest]))
     except KernelLabError as error:
         print(f"kernellab: {error}", file=sys.stderr)
@@ -51,12 +54,16 @@ def _parser() -> argparse.ArgumentParser:
         "--folder", type=Path, default=Path("kernellab-tutorials"), help="for the copy (default: %(default)s)"
     )
 
+    commands.add_parser("doctor", help="say what runs on this machine, and how to get the rest")
+
     check = commands.add_parser("bench", help="check and time a kernel on a problem", allow_abbrev=False)
     check.epilog = "Exit status: 0 if all passed, 1 if some did not, 2 for bad input, 130 if interrupted."
     add = check.add_argument
     add("problem", metavar="PROBLEM", help="a problem folder, a FlashInfer-Bench definition or a built-in problem")
     add("axes", metavar="AXIS=V,V", nargs="*", default=[], help="values in place of the problem's own")
-    add("--solution", metavar="FILE", action="append", required=True, help="a .py or .json kernel; may be repeated")
+    add(
+        "--solution", metavar="FILE", action="append", required=True, help="a .py, .cu or .json kernel; may be repeated"
+    )
     add("--json", action="store_true", help="print one trace on each line, and nothing else")
     add("-o", "--output", metavar="FILE", type=Path, help="also write the traces to this file")
     add("--blobs", metavar="DIR", action="append", default=[], help="a folder to look for safetensors inputs under")

@@ -42,7 +42,7 @@ _DEFINITION.add_argument("--rtol", type=float, help="the relative error allowed 
 _DEFINITION.add_argument("--inputs", metavar="FILE", help="a safetensors file of real inputs, by name")
 _KERNEL = LineParser("%%kernel")
 _KERNEL.add_argument("--for", dest="problem", metavar="PROBLEM", help="the problem it solves (default: the latest)")
-_KERNEL.add_argument("--lang", metavar="L", help="triton or pytorch (default: detected)")
+_KERNEL.add_argument("--lang", metavar="L", help="triton, pytorch or cuda (default: detected)")
 _BENCH = LineParser("%bench")
 add_bench_options(_BENCH, baseline="NAME")
 
@@ -108,7 +108,7 @@ class KernelLabMagics(Magics):
     @cell_magic
     @_with_options_of(_KERNEL)
     def kernel(self, line: str, cell: str) -> Kernel:
-        """Build a Triton or PyTorch kernel, and bind NAME to a function that returns its outputs.
+        """Build a Triton, PyTorch or CUDA kernel, and bind NAME to a function that returns its outputs.
 
             %%kernel fast --for vector_add
             @triton.jit
@@ -123,6 +123,18 @@ class KernelLabMagics(Magics):
         torch, triton and tl need no import. Modules, constants, helpers and kernels from earlier cells are
         written into the kernel as they are now; run the cell again to take up changes.
 
+        In CUDA, a launch line gives the grid, and parameters bind by name to inputs, outputs and axes:
+
+            %%kernel plain --for vector_add
+            // launch: grid=cdiv(N, 256), block=256
+            __global__ void add(const float* x, const float* y, float* out, int N) {
+                int i = blockIdx.x * blockDim.x + threadIdx.x;
+                if (i < N) out[i] = x[i] + y[i];
+            }
+
+        In place of the line, a host function `void run(…)` may launch kernels with <<<>>>, or the cell may be a
+        torch extension. `plain.add[grid, block](x, y, out, n)` launches a kernel by hand, and needs no problem.
+
         Check and time it with `%bench fast`. A call, `fast(x, y)`, runs in the notebook's own process.
         """
         options, words = _KERNEL.read(line)
@@ -135,15 +147,16 @@ class KernelLabMagics(Magics):
         self._kernels.pop(name, None)
         if isinstance(namespace.get(name), Kernel):
             del namespace[name]
-        problem = self._find_problem(options.problem) if options.problem else self._latest_problem()
-        self._broken[name] = problem.name
+        problem = self._find_problem(options.problem) if options.problem else self._latest()
+        self._broken[name] = problem.name if problem else ""
         kernel = cells.kernel(f"%%kernel\n{cell}", problem, name=name, language=options.lang, namespace=namespace)
         try:
             if printed := try_loading(kernel):
                 print(printed)
         except Unsupported as reason:
             print(f"{name} cannot run on this machine. {reason}", file=sys.stderr)
-        self._choose(problem)
+        if problem:
+            self._choose(problem)
         del self._broken[name]
         self._kernels[name] = namespace[name] = kernel
         return kernel
@@ -211,10 +224,8 @@ class KernelLabMagics(Magics):
                 kernel.problem = problem
         return problem
 
-    def _latest_problem(self) -> Problem:
-        if not self._problems:
-            raise BadInput("There is no problem yet. Write one with %%definition, or choose one from %definition.")
-        return next(reversed(self._problems.values()))
+    def _latest(self) -> Problem | None:
+        return next(reversed(self._problems.values()), None)
 
     def _find_problem(self, name: str) -> Problem:
         if name in self._problems:
@@ -228,8 +239,10 @@ class KernelLabMagics(Magics):
             raise type(error)(f"{error}{defined}") from None
 
     def _kernels_of_latest(self) -> list[Kernel]:
-        problem = self._latest_problem()
+        if (problem := self._latest()) is None:
+            raise BadInput(cells.NO_PROBLEM_YET)
         kernels = [kernel for kernel in self._kernels.values() if kernel.problem.name == problem.name]
+        kernels = [kernel for kernel in kernels if not kernel._is_only_launched_by_hand] or kernels
         broken = [name for name, its_problem in self._broken.items() if its_problem == problem.name]
         if broken and not kernels:
             return [self._find_kernel(broken[0], {})]

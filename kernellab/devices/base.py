@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import __version__, host
+from ..cxx.backend import Backend
 from ..spec.trace import Environment
 
 
@@ -46,7 +47,11 @@ class Device(ABC):
 
     @abstractmethod
     def steady(self) -> AbstractContextManager[Any]:
-        """Hold off, for a while, what would make times erratic."""
+        """Hold off, for a while, what would make times erratic or is not part of them."""
+
+    @abstractmethod
+    def cuda_backend(self) -> Backend:
+        """What builds and launches CUDA C++ here."""
 
     @abstractmethod
     def take_over_process(self) -> None:

@@ -1,15 +1,17 @@
-"""The CPU: wall-clock times with warm caches, and Triton through the emulator."""
+"""The CPU: wall-clock times with warm caches, and Triton and CUDA through the emulators."""
 
 import ctypes
 import resource
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from time import perf_counter_ns
 from typing import Any
 
 import torch
 
 from .. import host
+from ..cxx.backend import Backend
+from ..emulate.cuda.backend import EMULATOR
 from ..errors import Unsupported, plural
 from ..openmp import threads_apart
 from .base import Device, Reading, Stopwatch
@@ -49,8 +51,13 @@ class CpuDevice(Device):
         finally:
             driver.set_active(native)
 
-    def steady(self) -> AbstractContextManager[Any]:
-        return threads_apart()
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        with threads_apart(), EMULATOR.unchecked():
+            yield
+
+    def cuda_backend(self) -> Backend:
+        return EMULATOR
 
     def take_over_process(self) -> None:
         torch.set_num_threads(min(torch.get_num_threads(), host.cores()))

@@ -1,18 +1,23 @@
 """An NVIDIA GPU: times from events, with a cold L2 cache."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from .. import host
+from ..cxx.backend import Backend
+from ..nvidia.backend import GpuBackend
+from ..nvidia.driver import Gpu
 from ..spec.trace import Environment
 from .base import Device, Reading, Stopwatch
 
 # In clock cycles: about 0.1 ms and 15 ms.
 FIRST_SLEEP, LONGEST_SLEEP = 200_000, 25_600_000
+
+_gpu = cache(Gpu)
 
 
 class CudaDevice(Device):
@@ -42,6 +47,12 @@ class CudaDevice(Device):
         """A GPU's clocks are its owner's to set."""
         return nullcontext()
 
+    def cuda_backend(self) -> Backend:
+        def stream() -> int:
+            return torch.cuda.current_stream(self.torch_device).cuda_stream
+
+        return GpuBackend(_gpu(self.torch_device.index), stream, self._joining_default_stream)
+
     def take_over_process(self) -> None:
         torch.cuda.set_device(self.torch_device)
 
@@ -54,6 +65,16 @@ class CudaDevice(Device):
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    @contextmanager
+    def _joining_default_stream(self) -> Iterator[None]:
+        current, default = torch.cuda.current_stream(self.torch_device), torch.cuda.default_stream(self.torch_device)
+        is_apart = current != default and not torch.cuda.is_current_stream_capturing()
+        if is_apart:
+            default.wait_stream(current)
+        yield
+        if is_apart:
+            current.wait_stream(default)
 
     @cached_property
     def _twice_the_cache(self) -> torch.Tensor:

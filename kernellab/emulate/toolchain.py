@@ -53,13 +53,16 @@ def _find_compiler(chosen: str | None, search_path: str | None) -> Compiler:
     raise Unsupported(NO_COMPILER.format(what=f"CC={chosen} does not run" if chosen else "none is installed"))
 
 
+def cpu_identity() -> list[str]:
+    """For cache keys: code for this CPU must not reach another through a shared home folder."""
+    cpu = host.cpu_info()
+    return [host.cpu_name(), cpu.get("flags") or cpu.get("Features", "")]
+
+
 def build_library(source: str, flags: Sequence[str]) -> Path:
     """A shared library from C source that includes only system headers. Equal builds are done once."""
     compiler = find_compiler()
-    cpu = host.cpu_info()
-    # Code for this CPU must not reach another through a shared home folder.
-    target = [host.cpu_name(), cpu.get("flags") or cpu.get("Features", "")]
-    key = hashlib.sha256("\0".join([source, *flags, *compiler.command, compiler.version, *target]).encode())
+    key = hashlib.sha256("\0".join([source, *flags, *compiler.command, compiler.version, *cpu_identity()]).encode())
     library = host.cache_folder("libraries") / f"{key.hexdigest()[:32]}.so"
     if not library.exists():
         # Built aside and renamed: concurrent builds need no lock, and a killed one leaves nothing half done.

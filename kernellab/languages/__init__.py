@@ -1,14 +1,19 @@
 """From source to a callable. To add a language, write a module that fits `Language` and list it in `LANGUAGES`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from pathlib import PurePosixPath
-from typing import Any, Protocol
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..errors import Unsupported
 from ..spec.definition import Definition
 from ..spec.solution import Solution
-from . import python
+from . import cuda, python
 from .built import Built
+
+if TYPE_CHECKING:
+    from ..devices.base import Device
 
 
 class Language(Protocol):
@@ -20,15 +25,18 @@ class Language(Protocol):
     def package(
         self, source: str, definition: Definition, name: str, origin: str, namespace: Mapping[str, Any] | None
     ) -> Solution:
-        """A self-contained solution from the text of a cell or file."""
+        """A self-contained solution from the text of a cell."""
+
+    def package_file(self, source: str, file: Path, definition: Definition) -> Solution:
+        """The same from a file's text, with the files beside it that it uses."""
 
     def check(self, solution: Solution, definition: Definition) -> None:
         """Raise BadInput for what can be seen to be wrong without running any of it."""
 
-    def build(self, solution: Solution, definition: Definition) -> Built: ...
+    def build(self, solution: Solution, definition: Definition, device: Device) -> Built: ...
 
 
-LANGUAGES: list[Language] = [python]
+LANGUAGES: list[Language] = [python, cuda]
 
 
 def language_for_file(path: str) -> Language | None:
@@ -40,8 +48,8 @@ def check(solution: Solution, definition: Definition) -> None:
         language.check(solution, definition)
 
 
-def build(solution: Solution, definition: Definition) -> Built:
+def build(solution: Solution, definition: Definition, device: Device) -> Built:
     language = language_for_file(solution.entry_file.path)
     if language is None:
-        raise Unsupported(f"kernellab runs PyTorch and Triton kernels; {solution.entry_file.path} is not Python.")
-    return language.build(solution, definition)
+        raise Unsupported(f"kernellab runs PyTorch, Triton and CUDA kernels; {solution.entry_file.path} is none.")
+    return language.build(solution, definition, device)

@@ -5,15 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadInput, CompileError, choices
+from ..errors import BadInput, choices
 from ..spec.annotations import annotated_problem
 from ..spec.files import StrPath, normalize_text, read_json, read_text
 from ..spec.problem import Problem, blaming
-from ..spec.solution import BuildSpec, Solution, SourceFile
+from ..spec.solution import Solution
 from ..spec.sweep import Axes
-from . import LANGUAGES, check, language_for_file, python
+from . import LANGUAGES, check, cuda, language_for_file, python
 from .closure import close_over
+from .cuda.forms import NO_DEFINITION
 from .kernel import Kernel
+
+NO_PROBLEM_YET = "There is no problem yet. Write one with %%definition, or choose one from %definition."
 
 
 def definition(
@@ -38,26 +41,30 @@ def definition(
 
 def kernel(
     source: str,
-    problem: Problem,
+    problem: Problem | None = None,
     *,
     name: str = "kernel",
     language: str | None = None,
     namespace: Mapping[str, Any] | None = None,
 ) -> Kernel:
-    """A kernel from source that defines `run`, as `%%kernel` makes it. None of the source is run yet.
+    """A kernel from Python that defines `run` or from CUDA, as `%%kernel` makes it. None of the source is run yet.
 
     `language` is detected if not given. Names that the source does not define are taken from `namespace`, such as
-    `globals()`, and written into it.
+    `globals()`, and written into it. CUDA kernels that are only launched by hand need no problem.
     """
-    _require_problem(problem)
     if not name:
         raise BadInput("a kernel needs a name")
     known = {known_name: each for each in LANGUAGES for known_name in each.NAMES}
     if language is not None and language not in known:
         raise BadInput(f"unknown language {language!r}. {choices(language, known)}")
-    solution = known[language or "python"].package(
-        _cell_text(source), problem.definition, name, f"kernel {name}", namespace
-    )
+    text = _cell_text(source)
+    chosen = known[language] if language else cuda if cuda.recognises(text) else python
+    if problem is None and chosen is cuda:
+        problem = Problem(NO_DEFINITION, [])
+    elif problem is None:
+        raise BadInput(NO_PROBLEM_YET)
+    _require_problem(problem)
+    solution = chosen.package(text, problem.definition, name, f"kernel {name}", namespace)
     if language in ("triton", "pytorch"):
         solution = solution.model_copy(update={"spec": solution.spec.model_copy(update={"languages": [language]})})
     return Kernel(solution, problem)
@@ -75,14 +82,8 @@ def load_kernel(path: StrPath, problem: Problem) -> Kernel:
     source = _cell_text(read_text(file))
     language = language_for_file(file.name)
     if language is None:
-        raise BadInput(f"{file}: a kernel must be a .py file or a solution's .json file")
-    try:
-        solution = language.package(source, problem.definition, file.stem, file.name, None)
-    except CompileError:  # a verdict, which comes when it is built
-        spec = BuildSpec(languages=[language.NAMES[0]], entry_point=f"{file.name}::run")
-        sources = [SourceFile(path=file.name, content=source)]
-        return Kernel(Solution(name=file.stem, definition=problem.name, spec=spec, sources=sources), problem)
-    return Kernel(solution.model_copy(update={"sources": solution.sources + python.neighbours(source, file)}), problem)
+        raise BadInput(f"{file}: a kernel must be a .py or .cu file, or a solution's .json file")
+    return Kernel(language.package_file(source, file, problem.definition), problem)
 
 
 def _cell_text(source: Any) -> str:

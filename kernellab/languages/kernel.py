@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import BadInput, choices
 from ..spec.definition import Definition
@@ -11,9 +11,12 @@ from ..spec.dtypes import shape_fits
 from ..spec.problem import Problem
 from ..spec.solution import Solution
 from ..spec.workload import Workload
-from . import build
+from . import build, check, cuda
 from .built import Built
 from .failures import errors_in_users_terms
+
+if TYPE_CHECKING:
+    from ..devices.base import Device
 
 
 class Kernel(Displayed):
@@ -26,11 +29,15 @@ class Kernel(Displayed):
     def __init__(self, solution: Solution, problem: Problem) -> None:
         self.solution = solution
         self.problem = problem
-        self._loaded: tuple[Definition, Built] | None = None
+        self._loaded: dict[str, tuple[Definition, Built]] = {}
 
     @property
     def name(self) -> str:
         return self.solution.name
+
+    @property
+    def _is_only_launched_by_hand(self) -> bool:
+        return cuda.is_launched_only_by_hand(self.solution, self.problem.definition)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         import torch
@@ -39,6 +46,8 @@ class Kernel(Displayed):
         from ..tensors.outputs import allocate_outputs, named_outputs
 
         definition = self.problem.definition
+        if self._is_only_launched_by_hand:
+            check(self.solution, definition)
         given_axes = {name: kwargs.pop(name) for name in definition.var_axes if name in kwargs}
         inputs = self._bind(args, kwargs)
         axes = self._read_axes(inputs, given_axes)
@@ -47,7 +56,7 @@ class Kernel(Displayed):
             raise BadInput(f"{self.name}: the inputs are on different devices: {', '.join(sorted(places))}")
         device = open_device(next(iter(places), None))
         with device.active(), errors_in_users_terms():
-            built = self._built()
+            built = self._built(device).at(axes)
             passed = allocate_outputs(definition, axes, device.torch_device) if built.takes_outputs else []
             returned = built.function(*inputs.values(), *passed)
             outputs = tuple(
@@ -57,10 +66,12 @@ class Kernel(Displayed):
 
     def __getattr__(self, name: str) -> Any:
         # Notebooks probe objects for all sorts of attributes, which must not run the source.
-        if name.startswith("__") or "solution" not in vars(self) or name not in self.solution.entry_file.content:
+        if name.startswith("__") or "solution" not in vars(self) or not self._mentions(name):
             raise AttributeError(f"the kernel has no attribute {name!r}")
+        from ..devices import open_device
+
         with errors_in_users_terms():
-            names = self._built().names
+            names = self._built(open_device()).names
         if name not in names:
             raise AttributeError(
                 f"{self.name} defines no {name!r}. {choices(name, (n for n in names if n[:2] != '__'))}"
@@ -76,15 +87,18 @@ class Kernel(Displayed):
         )
         return cls(Solution.parse(data["solution"], "solution"), problem)
 
+    def _mentions(self, name: str) -> bool:
+        return any(name in source.content for source in self.solution.sources)
+
     def _to_json(self) -> str:
         solution, definition = (model.model_dump(mode="json") for model in (self.solution, self.problem.definition))
         return json.dumps({"solution": solution, "definition": definition, "workload": {"axes": self._fixed_axes()}})
 
-    def _built(self) -> Built:
-        definition = self.problem.definition
-        if self._loaded is None or self._loaded[0] is not definition:
-            self._loaded = definition, build(self.solution, definition)
-        return self._loaded[1]
+    def _built(self, device: "Device") -> Built:
+        definition, place = self.problem.definition, str(device.torch_device)
+        if place not in self._loaded or self._loaded[place][0] is not definition:
+            self._loaded[place] = definition, build(self.solution, definition, device)
+        return self._loaded[place][1]
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         specs = self.problem.definition.inputs

@@ -1,12 +1,14 @@
 """PyTorch and Triton kernels: Python source that defines `run`."""
 
+from __future__ import annotations
+
 import ast
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import BadInput, CompileError
 from ..locations import Location
@@ -18,6 +20,9 @@ from .closure import close_over
 from .modules import import_sources
 from .parameters import Binding, bind, written_signature
 from .scopes import bound_names, parse
+
+if TYPE_CHECKING:
+    from ..devices.base import Device
 
 NAMES: tuple[str, ...] = ("triton", "pytorch", "python")
 SUFFIXES: tuple[str, ...] = (".py",)
@@ -49,6 +54,16 @@ def package(
     return Solution(name=name, definition=definition.name, spec=spec, sources=sources)
 
 
+def package_file(source: str, file: Path, definition: Definition) -> Solution:
+    try:
+        solution = package(source, definition, file.stem, file.name, None)
+    except CompileError:  # a verdict, which comes when it is built
+        spec = BuildSpec(languages=[NAMES[0]], entry_point=f"{file.name}::run")
+        sources = [SourceFile(path=file.name, content=source)]
+        return Solution(name=file.stem, definition=definition.name, spec=spec, sources=sources)
+    return solution.model_copy(update={"sources": solution.sources + neighbours(source, file)})
+
+
 def neighbours(source: str, path: Path) -> list[SourceFile]:
     """The modules beside the file `path` that it imports, directly or through one another."""
     found: dict[str, str] = {}
@@ -72,7 +87,7 @@ def check(solution: Solution, definition: Definition) -> None:
         )
 
 
-def build(solution: Solution, definition: Definition) -> Built:
+def build(solution: Solution, definition: Definition, device: Device) -> Built:
     module = import_sources(solution.sources, solution.entry_file.path)
     return _built(module, solution.entry_function, definition, solution.spec.destination_passing_style)
 

@@ -11,6 +11,7 @@ import torch
 
 from .. import languages
 from ..check.judge import Judge, Verdict
+from ..cxx.observations import Observations, collecting
 from ..devices.base import Device
 from ..errors import CompileError, Unsupported
 from ..languages.built import Built
@@ -74,18 +75,23 @@ class Evaluator:
         self._definition = job.definition
         self._reference = reference_solution(job.definition)
         self._loaded: dict[str, Built] = {}
+        self._observed = Observations()
         self.environment = device.environment()
         announce_triton_builds(announcer)
 
     def answer(self, request: Load | Task) -> Outcome:
+        self._observed = Observations()
         try:
             if isinstance(request, Load):
                 self._load(request.solution, Party.KERNEL)
                 return Outcome(evaluation=evaluation(Status.PASSED, self.environment))
-            outcome = Outcome(evaluation=self._evaluate(request))
+            with collecting(Observations()):  # what is seen in a baseline is not the kernel's
+                outcome = Outcome(evaluation=self._evaluate(request))
         except BaseException as error:  # a kernel may call exit()
             outcome = self._failure(error)
         self._announcer.announce(Activity(Party.KERNELLAB))
+        observed = {"findings": self._observed.findings, "accesses": self._observed.accesses}
+        outcome.evaluation = outcome.evaluation.model_copy(update=observed)
         if not outcome.worker_is_harmed:
             gc.collect()
             self._device.release_memory()
@@ -93,9 +99,9 @@ class Evaluator:
 
     def _evaluate(self, task: Task) -> Evaluation:
         doing, place = self._announcer.doing, self._device.torch_device
-        kernel = self._load(task.solution, Party.KERNEL)
+        kernel = self._load_for(task.workload, task.solution, Party.KERNEL)
         baseline_party = Party.BASELINE if task.baseline else Party.REFERENCE
-        baseline = self._load(task.baseline or self._reference, baseline_party)
+        baseline = self._load_for(task.workload, task.baseline or self._reference, baseline_party)
         reference = self._load(self._reference, Party.REFERENCE)
         inputs, sources = self._make_inputs(task.workload, reference)
         needs_outputs = kernel.takes_outputs or baseline.takes_outputs
@@ -110,9 +116,10 @@ class Evaluator:
         with doing(Party.REFERENCE):
             judge = Judge(self._definition, task.workload, place, inputs, run_reference, fresh.inputs())
         # The first call compiles and autotunes. Autotuning runs a kernel many times over, so it is not judged.
-        self._run(Party.KERNEL, fresh.call(kernel))
-        os.write(self._output, LATER_CALLS)
-        verdict = _judged(judge, self._run(Party.KERNEL, fresh.call(kernel)))
+        with collecting(self._observed):
+            self._run(Party.KERNEL, fresh.call(kernel))
+            os.write(self._output, LATER_CALLS)
+            verdict = _judged(judge, self._run(Party.KERNEL, fresh.call(kernel)))
         if verdict.status != Status.PASSED:
             return report(verdict)
 
@@ -138,9 +145,14 @@ class Evaluator:
         key = solution.to_json()
         if key not in self._loaded:
             with self._announcer.doing(party, Stage.LOADING):
-                self._loaded[key] = languages.build(solution, self._definition)
+                self._loaded[key] = languages.build(solution, self._definition, self._device)
             announce_torch_builds(self._announcer)
         return self._loaded[key]
+
+    def _load_for(self, workload: Workload, solution: Solution, party: Party) -> Built:
+        built = self._load(solution, party)
+        with self._announcer.doing(party, Stage.COMPILING):
+            return built.at(workload.axes)
 
     def _make_inputs(self, workload: Workload, reference: Built) -> tuple[dict[str, Any], dict[str, str]]:
         definition, job = self._definition, self._job

@@ -40,6 +40,8 @@ _OPERATORS = _ARITHMETIC | _LOGIC
 class Expression:
     """Arithmetic over named numbers: `+ - * / // % **`, signs and brackets."""
 
+    allowed = "numbers, axes, + - * / // % ** and brackets"
+
     def __init__(self, text: str) -> None:
         self.text = text.strip()
         if len(self.text) > MAX_LENGTH:
@@ -50,7 +52,7 @@ class Expression:
             raise BadInput(f"cannot read the expression {self.text!r}") from None
         nodes = list(ast.walk(self._tree))
         if not all(self._allows(node) for node in nodes):
-            raise BadInput(f"the expression {self.text!r} may use only numbers, axes, + - * / // % ** and brackets")
+            raise BadInput(f"the expression {self.text!r} may use only {self.allowed}")
         self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
 
     def value(self, names: Mapping[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """A Trace: the verdict on one solution for one workload."""
 
 from enum import StrEnum
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -48,6 +48,34 @@ class Performance(Model):
     baseline_samples_ms: list[float] = Field(default_factory=list)
 
 
+class SourceLine(Model):
+    file: str
+    line: int
+    text: str
+
+
+class Finding(Model):
+    """Something that may go wrong on a GPU, whether or not it did here."""
+
+    kind: str
+    message: str
+    lines: list[SourceLine] = Field(default_factory=list)
+
+
+class AccessCount(Model):
+    """What one line's loads or stores of one array cost, in a sample of blocks."""
+
+    source: SourceLine
+    name: str
+    memory: Literal["global", "shared"]
+    operation: Literal["load", "store"]
+    requests: int
+    """One for each time that a warp did it."""
+    actual: int
+    """In all those requests: 32-byte sectors of global memory, or passes over the banks of shared memory."""
+    ideal: int
+
+
 class Evaluation(Model):
     status: Status
     environment: Environment
@@ -59,6 +87,8 @@ class Evaluation(Model):
     message: str = ""
     """Why it did not pass."""
     notes: list[str] = Field(default_factory=list)
+    findings: list[Finding] = Field(default_factory=list)
+    accesses: list[AccessCount] = Field(default_factory=list)
     seed: int | None = None
     input_sources: dict[str, str] = Field(default_factory=dict)
     """The rule, file or generator that made each input."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..cxx.declarations import functions
 from ..errors import plural
 from ..locations import without_markers
 from ..spec.definition import ConstAxis, Definition, ExprAxis
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ..languages.kernel import Kernel
 
 _MAX_WORKLOADS = 8
+_LANGUAGES = {"triton": "Triton", "pytorch": "PyTorch", "cuda_cpp": "CUDA", "cuda": "CUDA"}
 
 
 @dataclass(repr=False)
@@ -63,7 +65,14 @@ def problem_page(problem: Problem) -> Iterator[Block]:
 
 def kernel_page(kernel: Kernel) -> Iterator[Block]:
     spec, definition = kernel.solution.spec, kernel.problem.definition
-    language = {"triton": "Triton", "pytorch": "PyTorch"}.get(next(iter(spec.languages), ""), "/".join(spec.languages))
+    if kernel._is_only_launched_by_hand:
+        kernels = [each for each in functions(kernel.solution.entry_file.content) if each.is_kernel]
+        for each in kernels:
+            parameters = ", ".join(parameter.name or "_" for parameter in each.parameters)
+            yield Line(Words(f"{kernel.name}.{each.short_name}[grid, block]({parameters})"), Words("launches by hand."))
+        yield note("To bench it, give it a problem, and a `// launch:` line or a host function run.")
+        return
+    language = _LANGUAGES.get(next(iter(spec.languages), ""), "/".join(spec.languages))
     call = f"{kernel.name}({', '.join(definition.inputs)})"
     yield Line(Words(call), Words(f"is a {language} kernel for {definition.name}."))
 

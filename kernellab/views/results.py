@@ -12,6 +12,7 @@ from ..errors import plural
 from ..spec.problem import describe_axes
 from ..spec.trace import Environment, Evaluation, Status
 from .blocks import Block, Line, Listing, Progress, Table, Tone, Words, note
+from .checker import accesses_blocks, findings_blocks
 
 if TYPE_CHECKING:
     from ..run.results import Results, Timing
@@ -43,6 +44,8 @@ def results_page(results: Results) -> Iterator[Block]:
         yield _table(rows)
     for name, own in by_kernel.items():
         yield from _listings(name, own)
+        yield from findings_blocks(name, [(row.workload, row.evaluation) for row in own])
+    yield from accesses_blocks({name: [(r.workload, r.evaluation) for r in own] for name, own in by_kernel.items()})
     yield from map(note, dict.fromkeys([*results.notes, *(text for row in rows for text in row.evaluation.notes)]))
     if rows and not running:
         first = rows[0].evaluation
@@ -121,7 +124,8 @@ def _headline(name: str, rows: Sequence[_Row]) -> Line:
         mean = statistics.geometric_mean(performance.speedup_factor for performance in times)
         speed = f", at {_three_digits(mean)}× the speed of {'the reference' if baseline == 'reference' else baseline}"
         speed += " on the CPU" * _on_cpu(rows[0].evaluation.environment) + " (geometric mean)" * (len(rows) > 1)
-    return Line(Words(f"✓ {name} is right", Tone.GOOD), Words(f"on {len(rows)} of {total}{speed}."))
+    warned = " It has warnings." * any(row.evaluation.findings for row in rows)
+    return Line(Words(f"✓ {name} is right", Tone.GOOD), Words(f"on {len(rows)} of {total}{speed}.{warned}"))
 
 
 def _table(rows: Sequence[_Row]) -> Table:

@@ -13,6 +13,7 @@ from ... import host
 from ...errors import KernelFault, KernelLabError, Unsupported, plural
 from ...locations import Location, jit_functions
 from ...openmp import parallel_address
+from ..extents import byte_range
 from .native import Fault, NativeKernel, runtime
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -58,11 +59,7 @@ class Launcher:
         tensor = _tensor(value)
         if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu:
             raise KernelFault(f"{self._names[number]} must be a CPU tensor, since this kernel runs on the CPU.")
-        if tensor.is_contiguous():
-            elements = tensor.numel()
-        else:
-            elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+        return byte_range(tensor)
 
     def _explain(self, fault: Fault, values: list[Any], program: tuple[int, int, int]) -> KernelLabError:
         site = self._metadata.sites[fault.site]

@@ -37,6 +37,8 @@ class NativeKernel:
         runtime()
         # No fusing of multiplies with adds: each operation rounds as it does in torch.
         flags = [*_flags(), "-ffp-contract=off", "-fno-plt", "-lm"]
-        self._library = ctypes.CDLL(str(build_library(_read("program.h", "floats.h", "functions.h") + source, flags)))
+        self._library = ctypes.CDLL(
+            str(build_library(_read("program.h", "../../floats.h", "functions.h") + source, flags))
+        )
         self.program = ctypes.cast(self._library.program, c_void_p).value
         self.scratch_bytes = c_int64.in_dll(self._library, "scratch_bytes").value

@@ -1,0 +1,121 @@
+"""The functions that C++ text defines, read without a compiler. It gives names; types are the compiler's to tell."""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from .text import blank, closing, directives, outside_brackets, split_list, without_directives
+
+_NOT_A_FUNCTION = {
+    *("__align__", "__attribute__", "__cluster_dims__", "__launch_bounds__", "__maxnreg__"),
+    *("alignas", "decltype", "noexcept", "requires"),
+}
+_QUALIFIERS = {"const", "volatile", "struct", "enum", "__restrict__", "__restrict", "__grid_constant__"}
+_TYPE_WORDS = {"bool", "char", "double", "float", "int", "long", "short", "signed", "unsigned", "void"}
+_NAMESPACE = re.compile(r'(?:\bnamespace\s*([\w:]*)|\bextern\s*"\s*")\s*\Z')
+_CONSTANT = re.compile(
+    r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(\S.*)|\b(?:const|constexpr)\s[\w\s:]*?\b(\w+)\s*=([^;{}]+);", re.M
+)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str | None
+    type: str
+    """As it is written."""
+    default: str | None
+    offset: int
+
+    @property
+    def has_default(self) -> bool:
+        return self.default is not None
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    """With its namespaces."""
+    parameters: tuple[Parameter, ...]
+    template: tuple[Parameter, ...]
+    is_kernel: bool
+    is_conditional: bool
+    """Whether an `#if` may leave it out."""
+    offset: int
+    end: int
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition("::")[2]
+
+
+@functools.lru_cache(maxsize=64)
+def functions(text: str) -> tuple[Function, ...]:
+    """Those defined outside classes and macros."""
+    blanked = blank(text)
+    code = without_directives(blanked)
+    found: list[Function] = []
+    namespaces: list[str] = []
+    start = 0
+    while stop := re.compile(r"[{};]").search(code, start):
+        end = stop.start()
+        if stop[0] == "}":
+            del namespaces[-1:]
+        elif stop[0] == "{" and (namespace := _NAMESPACE.search(code, start, end)):
+            namespaces.append(namespace[1] or "")
+        elif stop[0] == "{":
+            end = closing(code, end) or len(code)
+            if function := _function(code[start : stop.start()], start, end, namespaces, blanked):
+                found.append(function)
+        start = end + 1
+    return tuple(found)
+
+
+def constants(text: str) -> dict[str, str]:
+    """The text of each macro and constant outside functions that has just one definition."""
+    bodies = [range(function.offset, function.end) for function in functions(text)]
+    values: dict[str, str] = {}
+    repeated = set()
+    for found in _CONSTANT.finditer(blank(text)):
+        name, value = found[1] or found[3], (found[2] or found[4]).strip()
+        is_local = not found[1] and any(found.start() in body for body in bodies)
+        if not is_local and values.setdefault(name, value) != value:
+            repeated.add(name)
+    return {name: value for name, value in values.items() if name not in repeated}
+
+
+def _function(head: str, start: int, end: int, namespaces: list[str], blanked: str) -> Function | None:
+    outermost = {at for at, depth in outside_brackets(head) if depth == 0}
+    calls = [call for call in re.finditer(r"([\w:]+)\s*\(", head) if call.start() in outermost]
+    calls = [call for call in calls if call[1] not in _NOT_A_FUNCTION]
+    if not calls or (last := closing(head, calls[-1].end() - 1)) is None:
+        return None
+    call = calls[-1]
+    template_parameters: tuple[Parameter, ...] = ()
+    if opening := re.search(r"\btemplate\s*(<)", head):
+        shut = next((at for at, depth in outside_brackets(head, opening.start(1)) if depth == 0), len(head))
+        template_parameters = _parameters(head[opening.end() : shut], start + opening.end())
+    words = [found[1] for found in directives(blanked[: start + call.start()])]
+    return Function(
+        name="::".join([*filter(None, namespaces), call[1]]),
+        parameters=_parameters(head[call.end() : last], start + call.end()),
+        template=template_parameters,
+        is_kernel=bool(re.search(r"\b__global__\b", head)),
+        is_conditional=sum(word.startswith("if") for word in words) > words.count("endif"),
+        offset=start + call.start(),
+        end=end,
+    )
+
+
+def _parameters(code: str, offset: int) -> tuple[Parameter, ...]:
+    return tuple(_parameter(item, offset + at) for at, item in split_list(code) if item.strip() != "void")
+
+
+def _parameter(code: str, offset: int) -> Parameter:
+    equals = next((at for at, depth in outside_brackets(code) if code[at] == "=" and depth == 0), None)
+    declaration, default = code[:equals], None if equals is None else " ".join(code[equals + 1 :].split())
+    last = re.search(r"(?<![\w:])(\w+)[\s)]*(?:\[[^\]]*\]\s*)*\Z", declaration)
+    words = [word for word in re.findall(r"\w+", declaration) if word not in _QUALIFIERS]
+    if last is None or len(words) < 2 or last[1] in _TYPE_WORDS | _QUALIFIERS:
+        return Parameter(None, " ".join(declaration.split()), default, offset + len(code) - len(code.lstrip()))
+    type_ = " ".join((declaration[: last.start()] + declaration[last.end(1) :]).split())
+    return Parameter(last[1], type_, default, offset + last.start())

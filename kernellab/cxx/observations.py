@@ -1,0 +1,48 @@
+"""What the checker saw in kernels that ran to their end, on its way to whoever ran them."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ..spec.trace import AccessCount, Finding
+
+
+@dataclass
+class Observations:
+    findings: list[Finding] = field(default_factory=list)
+    _accesses: dict[tuple[str, int, str, str, str], AccessCount] = field(default_factory=dict)
+
+    @property
+    def accesses(self) -> list[AccessCount]:
+        return [count for _, count in sorted(self._accesses.items())]
+
+    def add(self, count: AccessCount) -> None:
+        key = count.source.file, count.source.line, count.operation, count.memory, count.name
+        if known := self._accesses.get(key):
+            totals = {name: getattr(known, name) + getattr(count, name) for name in ("requests", "actual", "ideal")}
+            count = count.model_copy(update=totals)
+        self._accesses[key] = count
+
+
+_collectors: list[Observations] = []
+
+
+@contextmanager
+def collecting(observations: Observations) -> Iterator[None]:
+    _collectors.append(observations)
+    try:
+        yield
+    finally:
+        _collectors.pop()
+
+
+def observe(findings: Iterable[Finding], accesses: Iterable[AccessCount]) -> None:
+    """In a direct call nobody collects, and findings become Python warnings."""
+    for finding in findings:
+        if not _collectors:
+            warnings.warn_explicit(finding.message, RuntimeWarning, "kernellab", 0)
+        elif all((known.kind, known.lines) != (finding.kind, finding.lines) for known in _collectors[-1].findings):
+            _collectors[-1].findings.append(finding)
+    for count in accesses if _collectors else ():
+        _collectors[-1].add(count)

@@ -1,0 +1,103 @@
+"""CUDA C++ on the CPU. Each program is built twice: with the checker's hooks, and for speed."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from ...cxx.backend import Arguments, HostEntry, KernelEntry, Loaded
+from ...cxx.diagnostics import Rejected
+from ...cxx.launches import Shape
+from ...cxx.program import Program
+from ...cxx.types import Export
+from ...errors import KernelFault
+from .build import Torch, Variant, build
+from .extension import RealTorchFunction, SmallTorchCall
+from .native import Library
+from .verdicts import is_about_torch, nvidias_verdict, whose_fault
+
+MAX_SHARED = 227 * 1024
+"""An H100's, as in include/kernellab/runtime.h."""
+
+
+class Emulator:
+    def __init__(self) -> None:
+        self._is_checking = True
+
+    @contextmanager
+    def unchecked(self) -> Iterator[None]:
+        before, self._is_checking = self._is_checking, False
+        try:
+            yield
+        finally:
+            self._is_checking = before
+
+    def stream(self) -> int:
+        return 0
+
+    def load(self, program: Program, kernels: Sequence[str], host_function: str | None) -> Loaded:
+        names = [*kernels, *filter(None, [host_function])]
+        with ThreadPoolExecutor(1) as pool:
+            nvidia_accepts = pool.submit(nvidias_verdict, program, kernels, host_function)
+            try:
+                libraries = _libraries(program, names, Torch.NONE)
+            except Rejected as rejected:
+                raise whose_fault(rejected, program, nvidia_accepts.result) from None
+            nvidia_accepts.result()
+        exports = [{each: Export.read(each.code, number) for each in libraries} for number in range(len(names))]
+        types = [export[libraries[0]].types for export in exports]
+        entries = {
+            name: KernelEntry(types[number], functools.partial(self._launch, exports[number]))
+            for number, name in enumerate(kernels)
+        }
+        return Loaded(
+            entries, HostEntry(types[-1], functools.partial(self._call, exports[-1])) if host_function else None
+        )
+
+    def load_extension(self, program: Program, function: str, argument_names: Sequence[str]) -> Callable[..., Any]:
+        try:
+            try:
+                libraries = _libraries(program, [], Torch.SMALL)
+            except Rejected as rejected:
+                if not is_about_torch(rejected, program):
+                    raise
+                real = RealTorchFunction(_libraries(program, [], Torch.REAL)[0], function, argument_names)
+                return lambda *arguments: real.run(arguments, self._is_checking)
+        except Rejected as rejected:
+            raise whose_fault(rejected, program, lambda: False) from None
+
+        def call(*arguments: Any) -> Any:
+            return SmallTorchCall(self._choose(libraries), function, argument_names, arguments).run(self._is_checking)
+
+        return call
+
+    def _choose(self, libraries: list[Library]) -> Library:
+        return libraries[0 if self._is_checking else -1]
+
+    def _launch(self, exports: dict[Library, Export], shape: Shape, arguments: Arguments) -> None:
+        if refusal := shape.refusal(MAX_SHARED):
+            raise KernelFault(refusal)
+        library, sizes = self._choose(list(exports)), (ctypes.c_uint * 6)(*shape.grid, *shape.block)
+        with library.calling(arguments.tensors, self._is_checking):
+            slots = arguments.slots
+            library.runtime.kernellab_launch(exports[library].call, slots, len(slots), sizes, shape.shared)
+
+    def _call(self, exports: dict[Library, Export], arguments: Arguments) -> None:
+        library = self._choose(list(exports))
+        with library.calling(arguments.tensors, self._is_checking):
+            library.runtime.kernellab_call(exports[library].call, arguments.slots)
+
+
+def _libraries(program: Program, names: Sequence[str], torch: Torch) -> list[Library]:
+    """The checked one, then the fast one if there is one.
+
+    Lanes keep in step on volatile memory only through the hooks, and torch's own headers are too slow to build twice.
+    """
+    is_single = torch == Torch.REAL or program.mentions(r"\bvolatile\b(?!\s*\()")
+    variants = [Variant(is_checked, torch) for is_checked in ([True] if is_single else [True, False])]
+    return [Library(folder, program) for folder in build(program, names, variants)]
+
+
+EMULATOR = Emulator()

@@ -1,0 +1,192 @@
+// Checks the memory accesses of the blocks that one OS thread runs in one launch.
+#pragma once
+
+#include "counts.h"
+#include "races.h"
+#include "state.h"
+
+namespace kernellab {
+
+enum Access : unsigned { Read = 1, Write = 2, Atomic = 4, Uncounted = 8 };
+
+struct Launch {
+    Shape shape;
+    void (*body)(const void*);
+    const void* arguments;
+    size_t argument_bytes, max_shared;
+    const char* file;
+    int line;
+    int64_t blocks;
+
+    Event refusal(size_t static_shared = 0, unsigned max_threads = MaxThreads) const {
+        Event event("refused");
+        event.triple("grid", shape.grid).triple("block_size", shape.block).number("shared", shape.shared);
+        event.number("max_shared", max_shared).number("static_shared", static_shared).number("max_threads", max_threads);
+        return event.text("file", file).number("line", line);
+    }
+};
+
+inline uint3 position(int64_t number, uint3 sizes) {
+    return {unsigned(number % sizes.x), unsigned(number / sizes.x % sizes.y), unsigned(number / sizes.x / sizes.y)};
+}
+
+inline uint32_t site_of(Address caller) { return caller - state.library_base; }
+
+inline Event by_this_thread(const char* kind, Address caller) {
+    return Event(kind).number("site", site_of(caller)).triple("block", blockIdx).triple("thread", threadIdx);
+}
+
+[[noreturn]] void fail_block(const Event& event);
+
+class Checker {
+public:
+    Clock clock;
+
+    explicit Checker(const Launch& launch) : launch_(launch) {
+        Address thread_locals = 0;
+        const Symbol *first = state.call.symbols, *last = first + state.call.symbol_count;
+        for (const Symbol* symbol = first; symbol < last; symbol++)
+            if (is_dynamic(*symbol)) thread_locals = dynamic_ - symbol->offset;
+        watch({dynamic_, dynamic_ + launch.shape.shared, Space::Shared, ""});
+        for (const Symbol* symbol = first; symbol < last; symbol++) {
+            Address begin = thread_locals + symbol->offset;
+            // A variable with a constructor has a guard, which is the compiler's affair.
+            Space space = strncmp(symbol->name, "guard variable", 14) ? Space::Shared : Space::Unwatched;
+            if (symbol->is_shared && !is_dynamic(*symbol)) watch({begin, begin + symbol->size, space, symbol->name});
+        }
+        for (const Region& region : state.memory) watch(region);
+        watch({(Address)launch.arguments, (Address)launch.arguments + launch.argument_bytes, Space::Unwatched, ""});
+        for (uint3* each : {&threadIdx, &blockIdx, &blockDim, &gridDim}) watch({(Address)each, (Address)(each + 1), Space::Unwatched, ""});
+        for (const Region& region : state.library_memory) watch(region);
+        std::fill(std::begin(last_at_site_), std::end(last_at_site_), &regions_[0]);
+    }
+
+    ~Checker() {
+        counts_.report();
+        for (Watched& region : regions_) free(region.words);
+    }
+
+    void begin_block(int64_t number) {
+        clock.begin_block();
+        is_sampled_ = number % ((launch_.blocks + SampledBlocks - 1) / SampledBlocks) == 0;
+    }
+    void pass_barrier() {
+        clock.pass_barrier();
+        if (is_sampled_) counts_.close_requests();
+    }
+
+    bool is_shared(Address address) const {
+        auto has_it = [&](const Region& region) { return region.space == Space::Shared && region.holds(address, 1); };
+        return std::any_of(regions_.begin(), regions_.end(), has_it);
+    }
+
+    KERNELLAB_INLINE void check(Address address, size_t size, size_t alignment, unsigned access, Address caller, int thread) {
+        Watched*& region = last_at_site_[caller / 4 % std::size(last_at_site_)];
+        if (!region->holds(address, size)) [[unlikely]] {
+            Watched* found = find(address, size, access, caller);
+            if (!found) return;
+            region = found;
+        }
+        if (region->space == Space::Unwatched) return;
+        if (address & (alignment - 1)) [[unlikely]] fail_misaligned(*region, address, alignment, access, caller);
+        if (region->space == Space::Shared) check_shared(*region, address, size, access, site_of(caller), thread);
+        if (is_sampled_ && !(access & (Atomic | Uncounted)) && region->space != Space::Variable) [[unlikely]]
+            counts_.note(site_of(caller), *region, address, size, access & Write, thread);
+    }
+
+private:
+    static constexpr int SampledBlocks = 4, MaxWarnings = 64;
+    static constexpr Address Nearby = 1ull << 36;  // how far a 32-bit index reaches
+
+    struct Watched : Region {
+        Word* words = nullptr;
+        uint32_t poisoned_in_block = 0;
+    };
+
+    static bool is_dynamic(const Symbol& symbol) { return !strcmp(symbol.name, "kernellab_dynamic_shared"); }
+    void watch(const Region& region) { regions_.push_back({region}); }
+
+    __attribute__((noinline)) Watched* find(Address address, size_t size, unsigned access, Address caller) {
+        for (Watched& region : regions_)
+            if (region.holds(address, size)) return &region;
+        if (SpinLock held(state.lock); region_holding(state.device_heap, address, size)) return nullptr;
+        const Region* nearest = nullptr;
+        Address least = Nearby;
+        for (const Region& region : regions_) {
+            // An index is too large far more often than it is negative.
+            Address distance = address < region.begin ? 4 * (region.begin - address) : std::max(address, region.end) - region.end;
+            if (region.space != Space::Unwatched && distance < least) nearest = &region, least = distance;
+        }
+        // The region that this instruction used last is better evidence than mere nearness.
+        const Watched* usual = last_at_site_[caller / 4 % std::size(last_at_site_)];
+        if (usual != &regions_[0] && usual->space != Space::Unwatched && address - usual->begin + Nearby < 2 * Nearby) nearest = usual;
+        Event event = by_this_thread("out_of_bounds", caller).number("access", access).number("size", size).number("address", address);
+        fail_block(nearest ? describe(event, *nearest, address) : event);
+    }
+
+    [[noreturn]] __attribute__((noinline, cold))
+    void fail_misaligned(const Region& region, Address address, size_t alignment, unsigned access, Address caller) {
+        fail_block(describe(by_this_thread("misaligned", caller).number("access", access).number("size", alignment), region, address));
+    }
+
+    KERNELLAB_INLINE void check_shared(Watched& region, Address address, size_t size, unsigned access, uint32_t site, int thread) {
+        if (region.poisoned_in_block != clock.block_began) [[unlikely]] poison(region);
+        for (size_t at = address - region.begin, end = at + size; at < end;) {
+            size_t here = std::min(end - at, 4 - at % 4);
+            Word& word = region.words[at / 4];
+            Touch touch{clock.now, site, uint16_t(thread), uint8_t(((1 << here) - 1) << at % 4), bool(access & Atomic)};
+            if (clock.is_recent(word.writes[0]))
+                for (const Touch& earlier : word.writes)
+                    if (clock.races(earlier, touch)) [[unlikely]] warn("race", region, at, touch, access, &earlier, Write);
+            // A struct's padding is never written, so of a whole struct only the first byte has to be.
+            uint8_t needed = !(access & Uncounted) ? touch.bytes : at + size == end ? touch.bytes & -touch.bytes : 0;
+            if (access & Read && needed && !clock.is_written(word, needed)) [[unlikely]] warn("unwritten", region, at, touch, access);
+            if (access & Write) {
+                for (const Touch& earlier : word.reads)
+                    if (clock.races(earlier, touch)) [[unlikely]] warn("race", region, at, touch, access, &earlier, Read);
+                clock.mark_written(word, touch.bytes);
+            }
+            clock.remember(access & Write ? word.writes : word.reads, touch);
+            at += here;
+        }
+    }
+
+    // Unwritten shared memory reads as NaN, or -1, and not as what the last block left there.
+    __attribute__((noinline)) void poison(Watched& region) {
+        size_t bytes = region.end - region.begin;
+        if (!region.words) {
+            static_shared_ += region.begin == dynamic_ ? 0 : bytes;
+            if (static_shared_ > DefaultSharedBytes) fail_block(Event("static_shared").number("bytes", static_shared_));
+            if (static_shared_ + launch_.shape.shared > launch_.max_shared) fail_block(launch_.refusal(static_shared_));
+            region.words = (Word*)calloc(bytes / 4 + 1, sizeof(Word));
+            if (!region.words) fail_block(Event("out_of_memory"));
+        }
+        memset((void*)region.begin, 0xff, bytes);
+        region.poisoned_in_block = clock.block_began;
+    }
+
+    __attribute__((noinline)) void warn(const char* kind, const Region& region, size_t offset, const Touch& touch, unsigned access,
+                                        const Touch* earlier = nullptr, unsigned earlier_access = 0) {
+        bool is_one_warp = earlier && earlier->thread / WarpSize == touch.thread / WarpSize;
+        uint64_t sites = uint64_t(touch.site) << 33 | uint64_t(earlier ? earlier->site : 0) << 1 | is_one_warp;
+        if (warned_.size() == MaxWarnings || std::count(warned_.begin(), warned_.end(), sites)) return;
+        warned_.push_back(sites);
+        Event event = by_this_thread(kind, touch.site + state.library_base).number("access", access);
+        if (earlier) {
+            event.number("earlier_site", earlier->site).number("earlier_access", earlier_access | (earlier->is_atomic ? Atomic : 0));
+            event.triple("earlier_thread", position(earlier->thread, blockDim)).number("is_one_warp", is_one_warp);
+        }
+        state.tell(describe(event, region, region.begin + offset));
+    }
+
+    const Launch& launch_;
+    std::vector<Watched> regions_;
+    Watched* last_at_site_[1024];
+    const Address dynamic_ = (Address)state.call.dynamic_shared();
+    size_t static_shared_ = 0;
+    Counts counts_;
+    bool is_sampled_ = false;
+    std::vector<uint64_t> warned_;
+};
+
+}  // namespace kernellab

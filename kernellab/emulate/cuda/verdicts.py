@@ -1,0 +1,84 @@
+"""When g++ rejects CUDA, the source may be wrong or the emulator may lack something. Only the first is an error."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from ...cxx.diagnostics import Rejected
+from ...cxx.program import Program
+from ...cxx.text import includes
+from ...errors import KernelLabError, Unsupported
+from ...locations import Location
+from ...nvidia import nvcc, nvrtc, toolkit
+from .rewrite import LIBRARY_HEADER
+
+_ARCHITECTURE = "sm_90a"
+_LIBRARIES = {
+    "cuBLAS": r"\b(cublas|CUBLAS_)\w+|\bgetCurrentCUDABlas\w+",
+    "cuDNN": r"\b(cudnn|CUDNN_)\w+",
+    "CUTLASS": r"\b(cutlass|cute)\s*::|\bnamespace\s+(cutlass|cute)\b",
+    "CUB": r"\bcub\s*::|\bnamespace\s+cub\b",
+    "Thrust": r"\bthrust\s*::|\bnamespace\s+thrust\b",
+    "cuRAND": r"\bcurand\w*",
+    "cuFFT, cuSOLVER or cuSPARSE": r"\bcu(fft|solver|sparse)\w+",
+    "NCCL": r"\bnccl[A-Z]\w+",
+    "libcu++'s barriers, pipelines and atomics": r"(?<![\w:])cuda::(?!std\b)\w+",
+}
+_TORCH_WORDS = re.compile(r"\b(torch|at|c10|py|pybind11|kernellab::(Value|Argument))\b|\b(AT|TORCH|C10)_|Tensor")
+
+
+def nvidias_verdict(program: Program, kernels: Sequence[str], host_function: str | None) -> bool:
+    """Raise what a GPU's compiler finds wrong. Returns whether it accepts the source: False if it cannot be asked."""
+    if _library_header(program):
+        return False
+    with suppress(Rejected, Unsupported):
+        if not host_function and nvrtc.understands(program):
+            return bool(nvrtc.build(program, kernels, _ARCHITECTURE))
+    try:
+        nvcc.check(program, [*kernels, *filter(None, [host_function])], _ARCHITECTURE)
+    except Unsupported:
+        return False
+    except Rejected as rejected:
+        # PTX may be meant for another architecture.
+        if any(each.place for each in rejected.diagnostics) or not program.mentions(r"\b(__)?asm"):
+            raise
+        return False
+    return True
+
+
+def whose_fault(rejected: Rejected, program: Program, nvidia_accepts: Callable[[], bool]) -> KernelLabError:
+    if use := _library_use(program):
+        return Unsupported(f"Without a GPU, kernellab cannot run {use[0]}.\n{use[1]}")
+    first = rejected.diagnostics[0]
+    if header := _library_header(program):
+        return Unsupported(f"Without a GPU, kernellab cannot build with {header[0]}.\n{header[1]}\nWithout it: {first}")
+    missing = re.match(
+        r"'((?:__|cu|CU|make_)\w+)' (?:was not declared|does not name|has not been declared)", first.message
+    )
+    if nvidia_accepts() or (missing and toolkit.declares(missing[1])):
+        return Unsupported(f"This is valid CUDA, but kernellab cannot build it without a GPU: {first}")
+    return rejected
+
+
+def is_about_torch(rejected: Rejected, program: Program) -> bool:
+    """Whether torch's own headers may have what the small ones lack."""
+    first = rejected.diagnostics[0]
+    is_typo = re.match(r"expected |'(?!AT_|TORCH_|C10_)\w+' was not declared in this scope", first.message)
+    mentions_torch = _TORCH_WORDS.search(first.message) or not first.place or _TORCH_WORDS.search(first.place.text)
+    return bool(mentions_torch) and not is_typo and not _library_use(program)
+
+
+def _library_use(program: Program) -> tuple[str, Location] | None:
+    for library, pattern in _LIBRARIES.items():
+        uses = (place for _, place in program.search(pattern) if not place.text.lstrip().startswith("#"))
+        if (place := next(uses, None)) and (_library_header(program) or library == "cuBLAS"):
+            return library, place
+    return None
+
+
+def _library_header(program: Program) -> tuple[str, Location] | None:
+    for path, text in program.files.items():
+        for found in includes(text):
+            if LIBRARY_HEADER.fullmatch(found[2]):
+                return found[2], program.place_at(path, found.start(2))
+    return None

@@ -1,0 +1,154 @@
+"""From a CUDA solution to a function of the definition's inputs and outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from ...cxx.backend import Arguments
+from ...cxx.program import Program
+from ...cxx.types import Kind, Type
+from ...devices.base import Device
+from ...errors import BadInput, CompileError, Unsupported, plural
+from ...spec.definition import Definition
+from ...spec.dtypes import is_float
+from ...spec.solution import Solution
+from ...tensors.dtypes import torch_dtype
+from ..built import Built
+from . import nothing_to_call
+from .forms import Call, Form, form_of, on_offer, plan_calls, with_module
+from .module import Launchable, Module
+from .packing import instance, misfit, packer
+
+_Step = Callable[[Mapping[str, Any]], None]
+
+
+def build_solution(solution: Solution, definition: Definition, device: Device) -> Built:
+    program, function = Program.of(solution), solution.entry_function
+    form = form_of(program, function)
+    if form == Form.EXTENSION:
+        return _extension(solution, program, definition, device)
+    calls = plan_calls(program, function, definition)
+    has_plain_host = form == Form.HOST_FUNCTION and calls and not calls[0].function.template
+    module = Module(program, function if has_plain_host else None)
+    names = {each.short_name: Launchable(module, each) for each in reversed(module.kernels)}
+    if not calls:
+        module.load(device)
+
+        def refuse(*_: Any) -> NoReturn:
+            raise BadInput(nothing_to_call(program, function, definition))
+
+        return Built(refuse, True, names)
+    binder = _Binder(module, calls, definition, device)
+    if binder.needs_axes:
+        module.load(device)
+    else:
+        binder.steps({})
+    return Built(binder.function, True, names, for_axes=binder.for_axes)
+
+
+def _extension(solution: Solution, program: Program, definition: Definition, device: Device) -> Built:
+    for _, place in program.search(r"\btvm::ffi\b|\bTVM_FFI_"):
+        raise Unsupported(f"kernellab runs extensions that are bound to torch, and not by tvm-ffi.\n{place}")
+    takes_outputs, function = solution.spec.destination_passing_style, solution.entry_function
+    names = [*definition.inputs, *(definition.outputs if takes_outputs else [])]
+    return Built(
+        device.cuda_backend().load_extension(with_module(program, function), function, names), takes_outputs, {}
+    )
+
+
+class _Binder:
+    """Calls the kernels or the host function, with each parameter's value found by its name."""
+
+    def __init__(self, module: Module, calls: Sequence[Call], definition: Definition, device: Device) -> None:
+        self._module, self._calls, self._definition, self._device = module, calls, definition, device
+        self._specs = {**definition.inputs, **definition.outputs}
+        self._backend = device.cuda_backend()
+        self._steps: dict[tuple[str, ...], list[_Step]] = {}
+        self.needs_axes = any(_template_needs(call) & definition.axes.keys() for call in calls)
+        parameters = [each for call in calls for each in call.function.parameters]
+        self._written = {each.name for each in parameters if "const" not in each.type.partition("*")[0].split()}
+
+    def function(self, *arguments: Any) -> None:
+        self.for_axes({})(*arguments)
+
+    def for_axes(self, axes: Mapping[str, int]) -> Callable[..., None]:
+        sizes = self._definition.resolve_axes(axes)
+        steps = self.steps(sizes)
+
+        def run(*arguments: Any) -> None:
+            given = dict(zip(self._specs, arguments, strict=True))
+            # The kernel is told no strides, so it gets dense copies, and what it writes there is copied back.
+            dense = {
+                n: v.contiguous() for n, v in given.items() if isinstance(v, torch.Tensor) and not v.is_contiguous()
+            }
+            values = {**sizes, **given, **dense}
+            for step in steps:
+                step(values)
+            for name in dense.keys() & self._written:
+                given[name].copy_(dense[name])
+
+        return run
+
+    def steps(self, sizes: Mapping[str, int]) -> list[_Step]:
+        names = tuple(self._instance(call, sizes) for call in self._calls)
+        if names not in self._steps:
+            self._steps[names] = [self._step(call, name, names) for call, name in zip(self._calls, names, strict=True)]
+        return self._steps[names]
+
+    def _instance(self, call: Call, sizes: Mapping[str, int]) -> str:
+        values = {**sizes, **(call.line.extras(sizes, _template_needs(call)) if call.line else {})}
+        return instance(call.function, [self._dtype(each.name) for each in call.function.parameters], values)
+
+    def _dtype(self, name: str | None) -> torch.dtype | None:
+        spec = self._specs.get(name or "")
+        return (
+            torch_dtype(spec.dtype) if spec and (spec.shape is not None or name in self._definition.outputs) else None
+        )
+
+    def _step(self, call: Call, name: str, names: Sequence[str]) -> _Step:
+        if (line := call.line) is None:
+            host = self._module.load(self._device, host_function=name).host_function
+            assert host is not None
+            pack_for_host = self._packer(call, host.types)
+            return lambda values: host.call(pack_for_host(values))
+        kernel = self._module.load(self._device, names).kernels[name]
+        pack = self._packer(call, kernel.types)
+
+        def launch(values: Mapping[str, Any]) -> None:
+            values = {**values, **line.extras(values, line.extra_names)}
+            kernel.launch(line.shape(values), pack(values))
+
+        return launch
+
+    def _packer(self, call: Call, types: Sequence[Type]) -> Callable[[Mapping[str, Any]], Arguments]:
+        program, parameters = self._module.program, call.function.parameters
+        if len(types) != len(parameters):
+            raise CompileError(
+                f"{call.function.name} has {plural(len(types), 'parameter')} once macros are expanded, so their names "
+                f"cannot be read. Write them out.\n{program.place_at(program.entry, call.function.offset)}"
+            )
+        packers = []
+        for parameter, type_ in zip(parameters, types, strict=True):
+            name, spec = parameter.name or "", self._specs.get(parameter.name or "")
+            is_real = spec is not None and is_float(spec.dtype)
+            if type_.kind != Kind.STREAM and (why := misfit(name, parameter.type, type_, self._dtype(name), is_real)):
+                place = program.place_at(program.entry, parameter.offset)
+                raise CompileError(f"{why}\n{place}\n{on_offer(self._definition)}")
+            packers.append((None if type_.kind == Kind.STREAM else name, packer(name, type_)))
+        pointers = [name for name, _ in packers if name and self._dtype(name)]
+
+        def pack(values: Mapping[str, Any]) -> Arguments:
+            slots = b"".join(pack_one(values[name] if name else self._backend.stream()) for name, pack_one in packers)
+            return Arguments(slots, {name: values[name] for name in pointers if values[name] is not None})
+
+        return pack
+
+
+def _template_needs(call: Call) -> set[str]:
+    """The names whose values the template arguments depend on."""
+    names = {each.name for each in call.function.template if each.name}
+    for extra in reversed(call.line.extra_names if call.line else []):
+        if call.line and extra in names:
+            names |= call.line.values[extra].names
+    return names

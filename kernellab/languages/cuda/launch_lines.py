@@ -1,0 +1,149 @@
+"""`// launch: grid=cdiv(N, 256), block=256`. Its values are parsed and walked, never handed to `eval`."""
+
+import ast
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ...cxx.declarations import constants
+from ...cxx.launches import Shape, Triple
+from ...cxx.types import size_of
+from ...errors import BadInput, choices
+from ...locations import Location
+from ...spec.expressions import Expression
+
+LAUNCH_LINE = re.compile(r"//[ \t]*launch[ \t]*:(.*)", re.I)
+_EXAMPLE = "// launch: grid=cdiv(N, 256), block=256"
+_SHAPE = ("grid", "block", "shared")
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"cdiv": lambda a, b: -(-a // b), "min": min, "max": max}
+
+
+class _Value(Expression):
+    allowed = "numbers, axes, + - * / // % **, cdiv, min, max and tuples"
+
+    def __init__(self, text: str) -> None:
+        super().__init__(re.sub(r"\bsizeof\s*\(\s*(\w+)\s*\)", lambda found: str(size_of(found[1]) or found[0]), text))
+        self.names -= _FUNCTIONS.keys()
+
+    def _allows(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
+                return name in _FUNCTIONS and (len(arguments) == 2 or (len(arguments) > 2 and name != "cdiv"))
+            case ast.Tuple():
+                return node is self._tree
+        return super()._allows(node)
+
+    def _evaluate(self, node: ast.AST, names: Mapping[str, Any]) -> Any:
+        match node:
+            case ast.Call(func=ast.Name(id=name), args=arguments):
+                return _FUNCTIONS[name](*(self._evaluate(each, names) for each in arguments))
+            case ast.Tuple(elts=parts):
+                return tuple(self._evaluate(part, names) for part in parts)
+        return super()._evaluate(node, names)
+
+
+class _Constant(_Value):
+    """A C++ constant's text, in which `/` between whole numbers drops the remainder."""
+
+    def _evaluate(self, node: ast.AST, names: Mapping[str, Any]) -> Any:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+            a, b = self._evaluate(node.left, names), self._evaluate(node.right, names)
+            return int(a / b) if isinstance(a, int) and isinstance(b, int) else a / b
+        return super()._evaluate(node, names)
+
+
+@dataclass(frozen=True)
+class LaunchLine:
+    values: Mapping[str, Expression]
+    """The shape's, and any others, which are there for the kernel's parameters."""
+    constants: Mapping[str, Any]
+    place: Location
+
+    @classmethod
+    def parse(cls, text: str, source: str, place: Location, known: Iterable[str]) -> "LaunchLine":
+        """`known` are the names that will have values: the axes and scalar inputs."""
+        try:
+            line = cls(_read(text), _constant_values(source), place)
+            available = [*known, *line.constants]
+            for key, value in sorted(line.values.items(), key=lambda item: item[0] in _SHAPE):
+                for name in sorted(value.names - set(available)):
+                    raise BadInput(f"{name} is not an axis or a constant. {choices(name, available)}")
+                available += [key] * (key not in _SHAPE)
+        except BadInput as error:
+            raise BadInput(f"In the launch line, {error}\n{place}") from None
+        return line
+
+    @property
+    def extra_names(self) -> list[str]:
+        return [name for name in self.values if name not in _SHAPE]
+
+    def extras(self, given: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name in self.extra_names:
+            if name in wanted:
+                values[name] = self._value(name, {**given, **values})
+        return values
+
+    def shape(self, given: Mapping[str, Any]) -> Shape:
+        """`given` includes the extras."""
+        parts = [self._value(name, given) for name in _SHAPE if name in self.values]
+        try:
+            return shape_of(*parts)
+        except BadInput as error:
+            raise BadInput(f"In the launch line, {error}\n{self.place}") from None
+
+    def _value(self, name: str, given: Mapping[str, Any]) -> Any:
+        try:
+            return self.values[name].value({**self.constants, **given})
+        except BadInput as error:
+            raise BadInput(f"In the launch line, {error}\n{self.place}") from None
+
+
+def shape_of(grid: Any, block: Any, shared: Any = 0) -> Shape:
+    if (count := _whole("shared", shared)) < 0:
+        raise BadInput(f"shared is {shared}, but it counts bytes.")
+    return Shape(_triple("grid", grid), _triple("block", block), count)
+
+
+def _triple(name: str, value: Any) -> Triple:
+    sizes = [_whole(name, size) for size in (value if isinstance(value, tuple | list) else [value])]
+    if not 1 <= len(sizes) <= 3:
+        raise BadInput(f"{name} has {len(sizes)} sizes, and may have one to three.")
+    x, y, z, *_ = *sizes, 1, 1
+    return x, y, z
+
+
+def _whole(name: str, value: Any) -> int:
+    if not (hasattr(value, "__index__") or (isinstance(value, float) and value.is_integer())):
+        advice = " Use cdiv(a, b) to round up, or // to round down." if isinstance(value, float) else ""
+        raise BadInput(f"{name} needs whole numbers, not {value!r:.40}.{advice}")
+    return int(value)
+
+
+def _read(text: str) -> dict[str, Expression]:
+    call_text = "launch(" + re.sub(r"\bdim3\b", "", text).strip().rstrip(";") + "\n)"
+    try:
+        call = ast.parse(call_text, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        call = None
+    if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
+        raise BadInput(f"give each value a name and put commas between them, as in `{_EXAMPLE}`. Tuples need brackets.")
+    values: dict[str, Expression] = {}
+    for keyword in call.keywords:
+        if keyword.arg in values:
+            raise BadInput(f"{keyword.arg} is given twice.")
+        values[str(keyword.arg)] = _Value(ast.get_source_segment(call_text, keyword.value) or "")
+    for name in ("grid", "block"):
+        if name not in values:
+            raise BadInput(f"{name} is missing. Write it as in `{_EXAMPLE}`.")
+    return values
+
+
+def _constant_values(source: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, text in constants(source).items():
+        with suppress(BadInput, TypeError):  # most macros are not numbers
+            values[name] = _Constant(re.sub(r"(?i)(?<=[\d.])(u?l{0,2}|f)\b", "", text)).value(values)
+    return values

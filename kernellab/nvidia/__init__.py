@@ -1,0 +1,1 @@
+"""NVIDIA's compilers and driver. The compilers need no GPU."""

@@ -1,0 +1,160 @@
+"""CUDA with host code, built into a shared library."""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .. import host
+from ..cxx import torch_build
+from ..cxx.cache import cached
+from ..cxx.diagnostics import Rejected, run_tool
+from ..cxx.program import SIGNATURE_HEADER, Program, exports, is_cuda_file, write_files
+from ..errors import Unsupported
+from . import toolkit
+
+_LIBRARY = "library.so"
+# The library has its own copy of CUDA's runtime, so questions about it are asked from within.
+_SERVICES = """
+extern "C" __attribute__((visibility("default"))) const char* kernellab_last_error() {
+    cudaError_t kernellab_error = cudaGetLastError();
+    return kernellab_error == cudaSuccess ? nullptr : cudaGetErrorString(kernellab_error);
+}
+extern "C" __attribute__((visibility("default"))) void* kernellab_driver_function(const void* kernellab_stub) {
+    cudaFunction_t kernellab_function = nullptr;
+    cudaGetFuncBySymbol(&kernellab_function, kernellab_stub);
+    return kernellab_function;
+}
+extern "C" __attribute__((visibility("default")))
+const char* kernellab_call(void (*kernellab_function)(const void*), const void* kernellab_slots) {
+    static thread_local std::string kernellab_message;
+    try {
+        kernellab_function(kernellab_slots);
+        return nullptr;
+    } catch (const std::exception& kernellab_error) {
+        return (kernellab_message = kernellab_error.what()).c_str();
+    } catch (...) {
+        return "something that is not a std::exception";
+    }
+}
+"""
+_TORCH_FLAGS = [
+    f"-D__CUDA_NO_{what}__"
+    for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+]
+_TORCH_LIBRARIES = ["-lc10_cuda", "-ltorch_cuda"]
+
+
+def build_library(program: Program, names: Sequence[str], architecture: str) -> Path:
+    """With `names` exported."""
+    prologue = f'#include <cuda_runtime.h>\n#include <exception>\n#include <string>\n#include "{SIGNATURE_HEADER}"\n'
+    wrapper = f'{prologue}{_SERVICES}#include "{program.units[0]}"\n{exports(names)}'
+    return _build(program, wrapper, architecture, [], [], [], SIGNATURE_HEADER.read_text())
+
+
+def build_extension(program: Program, architecture: str) -> Path:
+    includes = [f"-isystem={folder}" for folder in torch_build.header_folders()]
+    link = [*_linker_paths(torch_build.library_folders()), *torch_build.LIBRARIES, *_TORCH_LIBRARIES]
+    return _build(program, None, architecture, [*includes, torch_build.NAME], _TORCH_FLAGS, link, torch_build.version())
+
+
+def check(program: Program, names: Sequence[str], architecture: str) -> None:
+    """Raise what nvcc finds wrong, without building more than the device code."""
+    nvcc = toolkit.find_nvcc()
+    wrapper = f'#include "{SIGNATURE_HEADER}"\n#include "{program.units[0]}"\n{exports(names)}'
+
+    def compile_units(folder: Path) -> None:
+        for path, unit in _write(program, wrapper, folder).items():
+            if path.endswith(".cu"):
+                _run(
+                    [*_command(program, unit, architecture, [], []), "-cubin", path, "-o", "../cubin"], program, folder
+                )
+        (folder / "accepted").write_text(architecture)
+
+    cached("nvcc", ["check", program.key, wrapper, architecture, nvcc], compile_units, ["accepted"])
+
+
+def _build(
+    program: Program,
+    wrapper: str | None,
+    architecture: str,
+    flags: list[str],
+    cuda_flags: list[str],
+    link_flags: list[str],
+    depends_on: str,
+) -> Path:
+    nvcc = toolkit.find_nvcc()
+
+    def compile_and_link(folder: Path) -> None:
+        units = _write(program, wrapper, folder)
+        objects = [f"../{number}.o" for number in range(len(units))]
+        commands = [
+            [*_command(program, unit, architecture, flags, cuda_flags), "-c", path, "-o", output]
+            for (path, unit), output in zip(units.items(), objects, strict=True)
+        ]
+        with ThreadPoolExecutor(host.cores()) as pool:
+            list(pool.map(lambda command: _run(command, program, folder), commands))
+        libraries = [*nvcc.library_folders, *toolkit.library_folders()]
+        link = [*_linker_paths(libraries), *link_flags, *(_link_flag(flag, libraries) for flag in program.link_flags)]
+        command = [str(nvcc.path), f"-arch={architecture}", "-shared", *objects, *filter(None, link)]
+        _run([*command, "-o", f"../{_LIBRARY}"], program, folder)
+        for output in objects:
+            (folder / "source" / output).unlink()
+
+    key = [program.key, wrapper, architecture, flags, cuda_flags, link_flags, depends_on, nvcc]
+    return cached("nvcc", key, compile_and_link, [_LIBRARY]) / _LIBRARY
+
+
+def _write(program: Program, first_wrapper: str | None, folder: Path) -> dict[str, str]:
+    """Each unit by the file that includes it, whose name is safe on a command line."""
+    units = {
+        f"kernellab-{number}.{'cu' if is_cuda_file(unit) else 'cpp'}": unit for number, unit in enumerate(program.units)
+    }
+    wrappers = {path: f'#include "{unit}"\n' for path, unit in units.items()}
+    if first_wrapper:
+        wrappers[next(iter(wrappers))] = first_wrapper
+    write_files({**program.files, **wrappers}, folder / "source")
+    return units
+
+
+def _command(program: Program, unit: str, architecture: str, flags: list[str], cuda_flags: list[str]) -> list[str]:
+    command = [str(toolkit.find_nvcc().path), f"-arch={architecture}", "-std=c++20", "-O3", "-I.", *flags]
+    host_flags = ["-fPIC", "-fno-gnu-unique", "-ftrack-macro-expansion=0"]
+    host_flags += [f"-idirafter{folder}" for folder in toolkit.library_header_folders()]
+    # torch's headers need C++20, whatever the solution asks for.
+    own = [flag for flag in program.flags_for(unit) if not re.match(r"--?std=", flag) or not flags]
+    if is_cuda_file(unit):
+        command += ["--expt-relaxed-constexpr", "--extended-lambda", *cuda_flags, *own]
+    else:
+        host_flags += own
+    return [*command, *(f"-Xcompiler={flag}" for flag in host_flags)]
+
+
+def _linker_paths(folders: Sequence[Path]) -> list[str]:
+    return [flag for folder in folders for flag in (f"-L{folder}", f"-Xlinker=-rpath={folder}")]
+
+
+def _link_flag(flag: str, folders: Sequence[Path]) -> str:
+    """pip's packages have libcublas.so.13 and no libcublas.so, and the driver may have no libcuda.so."""
+    if flag == "-lcuda":
+        return "-l:libcuda.so.1" if _has_driver() else ""
+    if flag.startswith("-Wl,"):
+        return f"-Xlinker={flag[4:]}"
+    versions = (file for folder in folders for file in sorted(folder.glob(f"lib{flag[2:]}.so*")))
+    found = next(versions, None) if re.fullmatch(r"-l\w+", flag) else None
+    return f"-l:{found.name}" if found else flag
+
+
+def _has_driver() -> bool:
+    return run_tool(["g++", "-print-file-name=libcuda.so.1"], Path("/")).stdout.startswith("/")
+
+
+def _run(command: list[str], program: Program, folder: Path) -> None:
+    done = run_tool(command, folder / "source")
+    if done.returncode:
+        rejected = Rejected(done.stdout, program)
+        # nvcc also fails for want of a host compiler that it likes, which is no fault of the source.
+        is_about_source = any(each.place or "unsupported GNU" not in each.message for each in rejected.diagnostics)
+        if is_about_source or "nvcc fatal   : Unknown option" in done.stdout:
+            raise rejected
+        raise Unsupported(f"nvcc does not work here. Try `kernellab doctor`. It says:\n{done.stdout.strip()[-1000:]}")

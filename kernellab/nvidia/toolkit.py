@@ -1,0 +1,78 @@
+"""Finding NVIDIA's compilers and headers, in pip's packages or in an installed CUDA toolkit."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import Unsupported
+
+INSTALL = "pip install 'kernellab[cuda]'"
+
+
+@dataclass(frozen=True)
+class Nvcc:
+    path: Path
+    version: str
+
+    @property
+    def library_folders(self) -> list[Path]:
+        """pip's nvcc does not know where its own libraries are."""
+        return [folder for name in ("lib", "lib64") if (folder := self.path.parents[1] / name).is_dir()]
+
+
+def find_nvcc() -> Nvcc:
+    """pip's comes first, since its version is that of torch's CUDA."""
+    homes = [*_pip_folders(), os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    paths = [*(Path(home, "bin/nvcc") for home in homes if home), shutil.which("nvcc"), "/usr/local/cuda/bin/nvcc"]
+    for path in filter(None, paths):
+        if version := _nvcc_version(str(path)):
+            return Nvcc(Path(path).resolve(), version)
+    raise Unsupported(f"CUDA with host code is built by nvcc, which is not installed. To get it: {INSTALL}")
+
+
+@functools.cache
+def header_folders() -> list[Path]:
+    found = []
+    with suppress(ImportError):
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        found = [find_nvidia_header_directory(part) for part in ("cudart", "cccl")]
+    return list(dict.fromkeys(Path(folder) for folder in found if folder))
+
+
+def library_folders() -> list[Path]:
+    """Those of cuBLAS, cuDNN and whatever else came with torch."""
+    return [folder / "lib" for folder in _pip_folders() if (folder / "lib").is_dir()]
+
+
+def library_header_folders() -> list[Path]:
+    return [folder / "include" for folder in _pip_folders() if (folder / "include").is_dir()]
+
+
+def declares(name: str) -> bool:
+    """Whether CUDA's own headers have this name, as far as they are installed."""
+    word = re.compile(rb"\b%s\b" % re.escape(name.encode()))
+    patterns = ("cuda*.h", "crt/*.h", "*_functions.h", "*_intrinsics.h", "*_types.h", "math_constants.h")
+    files = (file for folder in header_folders()[:1] for pattern in patterns for file in folder.glob(pattern))
+    return any(name.encode() in text and word.search(text) for text in map(Path.read_bytes, files))
+
+
+def _pip_folders() -> list[Path]:
+    spec = importlib.util.find_spec("nvidia")
+    roots = (spec and spec.submodule_search_locations) or []
+    return [folder for root in roots for folder in sorted(Path(root).iterdir()) if folder.is_dir()]
+
+
+@functools.cache
+def _nvcc_version(path: str) -> str | None:
+    with suppress(OSError):
+        printed = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace").stdout
+        if found := re.search(r"release .*, V([\d.]+)", printed):
+            return found[1]
+    return None
