@@ -6,9 +6,15 @@ import tempfile
 
 from kernellab.devices.cpu import CpuDevice
 
-from . import memory, triton_cpu, turnaround
+from . import cuda_build, cuda_cpu, memory, triton_cpu, turnaround
 
-BENCHMARKS = {"triton_cpu": triton_cpu.main, "turnaround": turnaround.main, "memory": memory.main}
+BENCHMARKS = {
+    "triton_cpu": triton_cpu.main,
+    "cuda_cpu": cuda_cpu.main,
+    "cuda_build": cuda_build.main,
+    "turnaround": turnaround.main,
+    "memory": memory.main,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)} (default: all)")

@@ -5,28 +5,53 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
 
 from jupyter_client.manager import run_kernel
 
+from .cases import KERNELS
 from .tables import print_table, print_target
 
 EDITS = 7
 THINKING_SECONDS = 1.0
-DEFINITION = """%%definition softmax M=1,16,127 N=1000
+
+
+@dataclass(frozen=True)
+class Subject:
+    language: str
+    definition: str
+    file: str
+    text: str
+    edited: str
+    """Each edit puts another number into the kernel's body, so that no cache has its build."""
+    target: float
+
+    def cell(self, edit: int) -> str:
+        source = (KERNELS / self.file).read_text()
+        assert self.text in source
+        return "%%kernel fused\n" + source.replace(self.text, self.edited.format(edit + 1))
+
+
+SOFTMAX = """%%definition softmax M=1,16,127 N=1000
 def run(x: "float32[M, N]") -> "float32[M, N]":
     return torch.softmax(x, dim=-1)
 """
-
-
-def edited_cell(edit: int) -> str:
-    """Each edit changes a constant in the kernel's body, so that no cache has its build."""
-    source = (Path(__file__).with_name("kernels") / "softmax.py").read_text()
-    assert "tl.max(row)" in source
-    return "%%kernel fused\n" + source.replace("tl.max(row)", f"(tl.max(row) + {edit + 1}.0)")
+RMSNORM = """%%definition rmsnorm M=1,16,127 N=1000
+def run(x: "bfloat16[M, N]", w: "bfloat16[N]") -> "bfloat16[M, N]":
+    return torch.nn.functional.rms_norm(x, w.shape, w, 1e-6)
+"""
+SUBJECTS = [
+    Subject("Triton", SOFTMAX, "softmax.py", "tl.max(row)", "(tl.max(row) + {}.0)", 1),
+    Subject("CUDA", RMSNORM, "rmsnorm.cu", "1e-6f", "1.0{}e-6f", 1.5),
+]
 
 
 def main() -> None:
+    for subject in SUBJECTS:
+        _measure(subject)
+
+
+def _measure(subject: Subject) -> None:
     with run_kernel(stderr=subprocess.DEVNULL) as client:
 
         def run(*cells: str) -> None:
@@ -36,9 +61,9 @@ def main() -> None:
                     raise SystemExit("\n".join(reply["traceback"]))
 
         def edit(number: int) -> None:
-            run(edited_cell(number), "results = %bench fused --device cpu\nassert results.passed")
+            run(subject.cell(number), "results = %bench fused --device cpu\nassert results.passed")
 
-        first = _seconds(run, "%load_ext kernellab", DEFINITION) + _seconds(edit, 0)
+        first = _seconds(run, "%load_ext kernellab", subject.definition) + _seconds(edit, 0)
         edits, imports = [], []
         for number in range(1, EDITS + 1):
             time.sleep(THINKING_SECONDS)
@@ -50,9 +75,9 @@ def main() -> None:
         for name, seconds in (("%%kernel and %bench, 3 workloads", edits), ("import torch, triton", imports))
     ]
     rows.append(["%load_ext to the first verdict, empty cache", f"{first:.2f}", "", ""])
-    print_table("From an edit to its verdict", ["seconds", "median", "least", "most"], rows)
+    print_table(f"From an edit to its verdict, {subject.language}", ["seconds", "median", "least", "most"], rows)
     ratio = statistics.median(edits) / statistics.median(imports)
-    print_target("Edit to verdict over a cold import", ratio, "under 1×", ratio < 1)
+    print_target("Edit to verdict over a cold import", ratio, f"under {subject.target}×", ratio < subject.target)
 
 
 def _seconds(function: Callable[..., object], *arguments: object) -> float:

@@ -19,6 +19,13 @@ ADD = """
 def run(x: "float32[N]", y: "float32[N]") -> "float32[N]":
     return x + y
 """
+CUDA_ADD = """\
+// launch: grid=cdiv(N, 256), block=256
+__global__ void add(const float* x, const float* y, float* out, int N) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < N) out[i] = x[i] + y[i];
+}
+"""
 TRITON_ADD = """\
 @triton.jit
 def add(x, y, out, n, BLOCK: tl.constexpr):
@@ -72,3 +79,17 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def by_hand(source):
+    """CUDA kernels with no problem, in a file called k.cu."""
+    return kl.kernel(textwrap.dedent(source).lstrip("\n"), name="k")
+
+
+def observed(launch):
+    """What the checker sees while `launch` runs."""
+    from kernellab.cxx.observations import Observations, collecting
+
+    with collecting(seen := Observations()):
+        launch()
+    return seen

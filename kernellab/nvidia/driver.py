@@ -30,7 +30,7 @@ class Gpu:
         return [_call("cuModuleGetFunction", module, symbol.encode()) for symbol in symbols]
 
     def _attribute(self, name: str) -> int:
-        attribute = _bindings().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(_bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_call("cuDeviceGetAttribute", attribute, self._device))
 
 
@@ -61,7 +61,7 @@ class Function:
 
 
 def _function_attribute(name: str) -> Any:
-    return _bindings().CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+    return getattr(_bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
 
 def _call(name: str, *arguments: Any) -> Any:

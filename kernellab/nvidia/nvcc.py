@@ -42,6 +42,7 @@ _TORCH_FLAGS = [
     f"-D__CUDA_NO_{what}__"
     for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
 ]
+_STANDARD = re.compile(r"--?std=")
 _TORCH_LIBRARIES = ["-lc10_cuda", "-ltorch_cuda"]
 
 
@@ -53,9 +54,10 @@ def build_library(program: Program, names: Sequence[str], architecture: str) -> 
 
 
 def build_extension(program: Program, architecture: str) -> Path:
-    includes = [f"-isystem={folder}" for folder in torch_build.header_folders()]
+    flags = [f"-isystem={folder}" for folder in torch_build.header_folders()]
+    flags += [torch_build.NAME, "-std=c++20"]  # as torch's headers need, whatever the solution asks for
     link = [*_linker_paths(torch_build.library_folders()), *torch_build.LIBRARIES, *_TORCH_LIBRARIES]
-    return _build(program, None, architecture, [*includes, torch_build.NAME], _TORCH_FLAGS, link, torch_build.version())
+    return _build(program, None, architecture, flags, _TORCH_FLAGS, link, torch_build.version())
 
 
 def check(program: Program, names: Sequence[str], architecture: str) -> None:
@@ -118,11 +120,12 @@ def _write(program: Program, first_wrapper: str | None, folder: Path) -> dict[st
 
 
 def _command(program: Program, unit: str, architecture: str, flags: list[str], cuda_flags: list[str]) -> list[str]:
-    command = [str(toolkit.find_nvcc().path), f"-arch={architecture}", "-std=c++20", "-O3", "-I.", *flags]
+    command = [str(toolkit.find_nvcc().path), f"-arch={architecture}", "-O3", "-I.", *flags]
     host_flags = ["-fPIC", "-fno-gnu-unique", "-ftrack-macro-expansion=0"]
     host_flags += [f"-idirafter{folder}" for folder in toolkit.library_header_folders()]
-    # torch's headers need C++20, whatever the solution asks for.
-    own = [flag for flag in program.flags_for(unit) if not re.match(r"--?std=", flag) or not flags]
+    own = [flag for flag in program.flags_for(unit) if not _STANDARD.match(flag)]
+    standards = [flag for flag in (*flags, *program.flags_for(unit), "-std=c++17") if _STANDARD.match(flag)]
+    command += [] if standards[0] in flags else standards[:1]
     if is_cuda_file(unit):
         command += ["--expt-relaxed-constexpr", "--extended-lambda", *cuda_flags, *own]
     else:

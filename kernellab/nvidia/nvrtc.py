@@ -61,7 +61,7 @@ def _compile(program: Program, kernels: Sequence[str], architecture: str, folder
     options = [f"-arch={architecture}", *(f"-I{root / each}" for each in own_folders)]
     options += [f"-I{each}" for each in header_folders()]
     options += [flag for flag in program.cuda_flags if _UNDERSTOOD.fullmatch(flag)]
-    options += [] if any("std=" in option for option in options) else ["-std=c++20"]
+    options += [] if any("std=" in option for option in options) else ["-std=c++17"]
     options += ["-DKERNELLAB_CCCL"] * program.mentions(_NEEDS_CCCL)
     source = f'{_prelude()}#line 1 "{program.entry}"\n{program.files[program.entry]}\n'
     probes = [f"kernellab::signature::probe<decltype(kernellab::signature::codes_of(&{name}))>" for name in kernels]

@@ -21,13 +21,14 @@ from ...cxx.diagnostics import Rejected, run_tool
 from ...cxx.program import SIGNATURE_HEADER, Program, exports, write_files
 from ...errors import Unsupported
 from ..toolchain import Compiler, cpu_identity
-from .rewrite import rewrite
+from .rewrite import dynamic_shared_names, rewrite
 
 LIBRARY, LAYOUT = "library.so", "layout.json"
 SOURCE_ROOT = "/kernel/source"
 """Where debugging information says that the sources are."""
 
 HERE = Path(__file__).parent
+_DYNAMIC_SHARED = "kernellab_dynamic_shared"
 _OLDEST_GCC = 11
 _NO_COMPILER = """\
 Without a GPU, CUDA is built by g++ {oldest} or later, and {what}. To get it:
@@ -147,6 +148,13 @@ def _build(program: Program, names: Sequence[str], variant: Variant, prelude: Pa
     else:
         link.append("-Wl,--no-undefined")
 
+    def run(arguments: Sequence[str | Path], root: Path) -> None:
+        if (done := run_tool([*find_compiler().command, *arguments], root)).returncode:
+            rejected = Rejected(done.stdout, program, files)
+            if not rejected.diagnostics:
+                raise Unsupported(f"g++ could not build the kernel for this CPU:\n{done.stdout[-2000:]}")
+            raise rejected
+
     def compile_it(folder: Path) -> None:
         root = folder / "source"
         write_files(files | units, root)
@@ -158,15 +166,10 @@ def _build(program: Program, names: Sequence[str], variant: Variant, prelude: Pa
             *folders,
             "-fstack-usage",
         ]
-        commands = [[*flags, f"-fdebug-prefix-map={root.resolve()}={SOURCE_ROOT}", "-c", *units]]
-        commands.append(["-shared", *(Path(unit).with_suffix(".o") for unit in units), prelude / "library.o", *link])
-        commands[-1] += ["-o", folder / LIBRARY]
-        for command in commands:
-            if (done := run_tool([*find_compiler().command, *command], root)).returncode:
-                rejected = Rejected(done.stdout, program, files)
-                if not rejected.diagnostics:
-                    raise Unsupported(f"g++ could not build the kernel for this CPU:\n{done.stdout[-2000:]}")
-                raise rejected
+        objects = [Path(unit).with_suffix(".o").name for unit in units]
+        run([*flags, f"-fdebug-prefix-map={root.resolve()}={SOURCE_ROOT}", "-c", *units], root)
+        aliases = _dynamic_shared_aliases(dynamic_shared_names(program), objects, root)
+        run(["-shared", *objects, prelude / "library.o", *link, *aliases, "-o", folder / LIBRARY], root)
         symbols = _symbols(folder) if variant.is_checked else []
         (folder / LAYOUT).write_text(json.dumps({"stack_bytes": _stack_bytes(root), "symbols": symbols}))
         shutil.rmtree(root)
@@ -185,6 +188,13 @@ def _macros(flags: Sequence[str]) -> str:
     return "".join(lines)
 
 
+def _dynamic_shared_aliases(names: set[str], objects: list[str], folder: Path) -> list[str]:
+    """An `asm` label would be simpler, but g++ drops those in templates."""
+    undefined = run_tool([binary_tool("nm"), "--undefined-only", *objects], folder).stdout.split() if names else []
+    symbols = {each for each in undefined for name in names if re.fullmatch(rf"{name}|_Z\w*\d{name}E?", each)}
+    return [f"-Wl,--defsym={symbol}={_DYNAMIC_SHARED}" for symbol in sorted(symbols)]
+
+
 def _stack_bytes(folder: Path) -> int:
     """All frames at once, which is more than any thread needs unless it recurses."""
     frames = (re.findall(r"\t(\d+)\t", file.read_text(errors="replace")) for file in folder.glob("*.su"))
@@ -200,7 +210,8 @@ def _symbols(folder: Path) -> list[tuple[int, int, bool, str]]:
         if len(fields) == 6 and fields[2] in ("OBJECT", "TLS") and fields[3]:
             short = name if name.startswith("guard variable") else name.rpartition("::")[2]
             symbols.append((int(fields[0], 16), int(fields[3], 16), fields[2] == "TLS", short))
-    return symbols
+    dynamic = next(symbol for symbol in symbols if symbol[3] == _DYNAMIC_SHARED)
+    return [symbol for symbol in symbols if symbol is dynamic or (symbol[0], symbol[2]) != (dynamic[0], True)]
 
 
 def _run_own(arguments: Sequence[str | Path], folder: Path) -> None:

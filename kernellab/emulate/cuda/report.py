@@ -13,6 +13,7 @@ from ...errors import KernelFault, Unsupported, plural
 from ...locations import Location
 from ...spec.trace import AccessCount, Finding, SourceLine
 from .places import Places
+from .rewrite import dynamic_shared_names
 
 Event = dict[str, Any]
 
@@ -195,7 +196,7 @@ def _action(access: int) -> str:
 def _name(event: Event, places: Places) -> str:
     if event["name"]:
         return str(event["name"])
-    declared = {found[1] for found, _ in places.program.search(r"\b__shared__\b[^;]*?(\w+)\s*\[\s*\]")}
+    declared = dynamic_shared_names(places.program)
     return declared.pop() if len(declared) == 1 else "the dynamic shared memory"
 
 

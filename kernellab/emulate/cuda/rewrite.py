@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from ...cxx.program import Program
 from ...cxx.text import blank, closing, includes
 
 _Edit = tuple[int, int, str]
@@ -33,6 +34,11 @@ def rewrite(text: str, has_real_torch: bool) -> str:
             parts += [text[done:start], new, *lost_lines]
             done = end
     return "".join([*parts, text[done:]])
+
+
+def dynamic_shared_names(program: Program) -> set[str]:
+    declarations = program.search(r"\b(?:extern\b[^;{}]*\b__shared__|__shared__\b[^;{}]*\bextern)\b[^;]*")
+    return {name for found, _ in declarations for name in re.findall(r"(\w+)\s*\[", found[0])}
 
 
 def _includes(text: str, has_real_torch: bool) -> Iterator[_Edit]:
@@ -73,7 +79,7 @@ def _opening(code: str, at: int) -> int:
 
 
 def _shared_memory(code: str, text: str) -> Iterator[_Edit]:
-    """All `extern __shared__` arrays are one. An `alignas` may not follow the attribute that `__shared__` becomes."""
+    """The linker makes all `extern` arrays one. `alignas` may not follow the attribute that `__shared__` becomes."""
     for found in re.finditer(r"\b__shared__\b", code):
         start = max(code.rfind(mark, 0, found.start()) for mark in ";{}") + 1
         end = code.find(";", found.end())
@@ -82,8 +88,6 @@ def _shared_memory(code: str, text: str) -> Iterator[_Edit]:
             yield start + each.start(), (closing(code, start + each.end() - 1) or end) + 1, ""
         if re.search(r"\bextern\b", declaration):
             yield found.start(), found.end(), "__thread"
-            for each in re.finditer(r"\[\s*\](\s*\[[^\]]*\])*", declaration):
-                yield start + each.end(), start + each.end(), ' __asm__("kernellab_dynamic_shared")'
 
 
 def _variables(code: str, text: str) -> Iterator[_Edit]:

@@ -39,10 +39,12 @@ def nvidias_verdict(program: Program, kernels: Sequence[str], host_function: str
     except Unsupported:
         return False
     except Rejected as rejected:
-        # PTX may be meant for another architecture.
-        if any(each.place for each in rejected.diagnostics) or not program.mentions(r"\b(__)?asm"):
-            raise
-        return False
+        # pip's toolkit lacks some headers, and PTX may be meant for another architecture.
+        lacks_header = any("No such file" in each.message for each in rejected.diagnostics)
+        is_ptx = program.mentions(r"\b(__)?asm") and not any(each.place for each in rejected.diagnostics)
+        if lacks_header or is_ptx:
+            return False
+        raise
     return True
 
 

@@ -56,6 +56,7 @@ def plan_calls(program: Program, function: str, definition: Definition) -> list[
     else:
         calls = [_launch(program, found, definition) for found in _launch_comments(text)]
     for call in calls:
+        require_own_name(program, call.function)
         _check_names(program, call, definition)
     bound = {parameter.name for call in calls for parameter in call.function.parameters}
     for output in definition.outputs.keys() - bound:
@@ -65,6 +66,14 @@ def plan_calls(program: Program, function: str, definition: Definition) -> list[
             f"{program.place_at(program.entry, last.offset)}"
         )
     return calls
+
+
+def require_own_name(program: Program, function: Function) -> None:
+    """Definitions under `#if` may be alternatives."""
+    for other in functions(program.files[program.entry]):
+        if other.name == function.name and other != function and not (other.is_conditional and function.is_conditional):
+            place = program.place_at(program.entry, other.offset)
+            raise BadInput(f"Two functions are called {function.name}. Give each a name of its own.\n{place}")
 
 
 def on_offer(definition: Definition) -> str:

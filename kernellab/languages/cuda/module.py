@@ -16,6 +16,7 @@ from ...cxx.program import Program
 from ...devices import open_device
 from ...devices.base import Device
 from ...errors import BadInput, plural
+from .forms import require_own_name
 from .launch_lines import shape_of
 from .packing import headers_for, instance, misfit, packer
 
@@ -29,7 +30,7 @@ class Module:
         ]
         # These go into every build, so that they share their __device__ variables. A template needs its arguments,
         # and what an `#if` guards may not be there.
-        counts = Counter(each.name for each in self.kernels)
+        counts = Counter(each.name for text in program.files.values() for each in functions(text))
         own = (each for each in functions(program.files[program.entry]) if each.is_kernel)
         self._plain = [
             each.name for each in own if counts[each.name] == 1 and not (each.template or each.is_conditional)
@@ -71,6 +72,7 @@ class Launchable:
 
     def _launch(self, shape: Shape, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         function = self._function
+        require_own_name(self._module.program, function)
         constants = {
             each.name: kwargs.pop(each.name) for each in function.template if each.name and each.name in kwargs
         }

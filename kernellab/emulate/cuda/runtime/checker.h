@@ -75,12 +75,23 @@ public:
         if (is_sampled_) counts_.close_requests();
     }
 
-    bool is_shared(Address address) const {
-        auto has_it = [&](const Region& region) { return region.space == Space::Shared && region.holds(address, 1); };
-        return std::any_of(regions_.begin(), regions_.end(), has_it);
+    KERNELLAB_INLINE void check(Address address, size_t size, size_t alignment, unsigned access, Address caller, int thread) {
+        Watched* region = last_at_site_[caller / 4 % std::size(last_at_site_)];
+        // The usual cases, which call nothing: global memory, and a read of a shared word written before the last barrier.
+        if (region->holds(address, size) && !(address & (alignment - 1)) && !is_sampled_) [[likely]] {
+            if (region->space != Space::Shared) return;
+            if (access == Read && size <= 4 && region->words) {
+                Word& word = region->words[(address - region->begin) / 4];
+                uint8_t bytes = ((1 << size) - 1) << (size == 4 ? 0 : address % 4);
+                if (!clock.is_recent(word.writes[0]) && clock.is_written(word, bytes))
+                    return clock.remember(word.reads, {clock.now, site_of(caller), uint16_t(thread), bytes, false});
+            }
+        }
+        check_fully(address, size, alignment, access, caller, thread);
     }
 
-    KERNELLAB_INLINE void check(Address address, size_t size, size_t alignment, unsigned access, Address caller, int thread) {
+private:
+    __attribute__((noinline)) void check_fully(Address address, size_t size, size_t alignment, unsigned access, Address caller, int thread) {
         Watched*& region = last_at_site_[caller / 4 % std::size(last_at_site_)];
         if (!region->holds(address, size)) [[unlikely]] {
             Watched* found = find(address, size, access, caller);
@@ -94,7 +105,6 @@ public:
             counts_.note(site_of(caller), *region, address, size, access & Write, thread);
     }
 
-private:
     static constexpr int SampledBlocks = 4, MaxWarnings = 64;
     static constexpr Address Nearby = 1ull << 36;  // how far a 32-bit index reaches
 
@@ -119,7 +129,8 @@ private:
         }
         // The region that this instruction used last is better evidence than mere nearness.
         const Watched* usual = last_at_site_[caller / 4 % std::size(last_at_site_)];
-        if (usual != &regions_[0] && usual->space != Space::Unwatched && address - usual->begin + Nearby < 2 * Nearby) nearest = usual;
+        bool is_plausible = usual != &regions_[0] && usual->space != Space::Unwatched && address - usual->begin + Nearby < 2 * Nearby;
+        if (least && is_plausible) nearest = usual;
         Event event = by_this_thread("out_of_bounds", caller).number("access", access).number("size", size).number("address", address);
         fail_block(nearest ? describe(event, *nearest, address) : event);
     }
@@ -165,7 +176,7 @@ private:
         region.poisoned_in_block = clock.block_began;
     }
 
-    __attribute__((noinline)) void warn(const char* kind, const Region& region, size_t offset, const Touch& touch, unsigned access,
+    __attribute__((noinline)) void warn(const char* kind, const Region& region, size_t offset, Touch touch, unsigned access,
                                         const Touch* earlier = nullptr, unsigned earlier_access = 0) {
         bool is_one_warp = earlier && earlier->thread / WarpSize == touch.thread / WarpSize;
         uint64_t sites = uint64_t(touch.site) << 33 | uint64_t(earlier ? earlier->site : 0) << 1 | is_one_warp;

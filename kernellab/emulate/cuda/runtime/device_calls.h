@@ -19,11 +19,6 @@ void require_launch_bounds(unsigned threads, unsigned, unsigned) {
     if (blockDim.x * blockDim.y * blockDim.z > threads) fail_block(this_block(CALLER).launch().refusal(0, threads));
 }
 
-bool is_in_shared_memory(const void* address) {
-    if (!this_block(CALLER).checker) fail_here(Event("unsupported").text("what", "__isShared"), CALLER);
-    return running->checker->is_shared((Address)address);
-}
-
 uint64_t nanoseconds() {
     timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

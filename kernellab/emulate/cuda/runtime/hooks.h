@@ -32,6 +32,14 @@ inline void check_volatile(void* pointer, size_t size, unsigned access, Address 
     check_rare(pointer, size, size, access, caller);
 }
 
+// For hooks that can neither throw nor return. Host code's destructors are skipped.
+[[noreturn]] inline void fail_without_throwing(const char* kind, Address caller) {
+    if (running) fail_here(Event(kind), caller);
+    state.fail(Event(kind).number("site", site_of(caller)));
+    if (state.way_out) longjmp(*state.way_out, 1);
+    abort();
+}
+
 inline void* allocate(size_t bytes, void* memory) {
     if (running && memory) {
         SpinLock held(state.lock);
@@ -62,8 +70,8 @@ using namespace kernellab;
 ACCESS_HOOKS(1, check_rare)
 ACCESS_HOOKS(2, check)
 ACCESS_HOOKS(4, check)
-ACCESS_HOOKS(8, check_rare)
-ACCESS_HOOKS(16, check_rare)
+ACCESS_HOOKS(8, check)
+ACCESS_HOOKS(16, check)
 
 // How a GPU would split these into instructions is not known, so they are not counted.
 void __tsan_read_range(void* pointer, size_t size) { check_rare(pointer, size, 1, Read | Uncounted, CALLER); }
@@ -103,14 +111,8 @@ void __tsan_atomic_signal_fence(int) {}
 void __tsan_vptr_update(void*, void*) {}
 void __tsan_init() {}
 
-// In a kernel they end the block. On the host the processor's own trap follows.
-void __ubsan_handle_divrem_overflow(void*, void*, void*) {
-    if (running) fail_here(Event("division_by_zero"), CALLER);
-}
-void __ubsan_handle_missing_return(void*) {
-    if (running) fail_here(Event("missing_return"), CALLER);
-    abort();
-}
+void __ubsan_handle_divrem_overflow(void*, void*, void*) { fail_without_throwing("division_by_zero", CALLER); }
+void __ubsan_handle_missing_return(void*) { fail_without_throwing("missing_return", CALLER); }
 
 void* __wrap_memmove(void* to, const void* from, size_t size) {
     check_rare(from, size, 1, Read | Uncounted, CALLER);

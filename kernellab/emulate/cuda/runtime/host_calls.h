@@ -32,7 +32,7 @@ cudaError_t free_memory(void* pointer) {
 }
 
 static const char* fault_in_range(const void* pointer, size_t bytes, bool must_be_on_device) {
-    if (!bytes) return nullptr;
+    if (!bytes || !state.call.is_checked) return nullptr;
     for (const auto* regions : {&state.memory, &state.library_memory})
         if (region_holding(*regions, (Address)pointer, bytes)) return nullptr;
     if (region_holding(state.memory, (Address)pointer, 1) || region_holding(state.library_memory, (Address)pointer, 1))

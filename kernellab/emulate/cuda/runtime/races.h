@@ -48,17 +48,21 @@ public:
                earlier.tick >= std::max(whole_warp_[warp], pairs_[touch.thread][earlier.thread % WarpSize]);
     }
 
-    // Of the earlier two it keeps the one more likely to race: one from another warp, or else from another thread.
-    void remember(Touch (&latest)[2], Touch touch) const {
-        if (is_recent(latest[0])) {
+    // Of the earlier two it keeps the one more likely to race: a plain access, one from another warp, or another thread's.
+    KERNELLAB_INLINE void remember(Touch (&latest)[2], Touch touch) const {
+        auto& [last, older] = latest;
+        if (is_recent(last)) {
             int warp = touch.thread / WarpSize;
-            if (latest[0].thread == touch.thread) {
-                if (latest[0].tick == touch.tick && latest[0].is_atomic == touch.is_atomic) touch.bytes |= latest[0].bytes;
-            } else if (latest[0].thread / WarpSize != warp || !is_recent(latest[1]) || latest[1].thread / WarpSize == warp) {
-                latest[1] = latest[0];
+            // With &&, g++ compares the two as one word that it has just written in pieces, which stalls.
+            if (!((last.thread ^ touch.thread) | (last.is_atomic ^ touch.is_atomic))) {
+                if (last.tick == touch.tick) touch.bytes |= last.bytes;
+            } else if (!is_recent(older) || last.is_atomic < older.is_atomic) {
+                older = last;
+            } else if (last.is_atomic == older.is_atomic && (last.thread / WarpSize != warp || older.thread / WarpSize == warp)) {
+                older = last;
             }
         }
-        latest[0] = touch;
+        last = touch;
     }
 
     bool is_written(const Word& word, uint8_t bytes) const {

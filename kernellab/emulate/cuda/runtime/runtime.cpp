@@ -70,14 +70,17 @@ void kernellab_launch(void (*body)(const void*), const void* slots, size_t bytes
 }
 
 void kernellab_call(void (*function)(const void*), const void* slots) {
+    jmp_buf way_out;
+    state.way_out = &way_out;
     try {
-        function(slots);
+        if (!setjmp(way_out)) function(slots);
     } catch (const Abort&) {
     } catch (const std::exception& error) {
         state.fail(Event("exception").text("what", error.what()));
     } catch (...) {
         state.fail(Event("exception").text("what", "something that is not a std::exception"));
     }
+    state.way_out = nullptr;
 }
 }
 #pragma GCC visibility pop

@@ -1,6 +1,7 @@
 // What the runtime knows of the call in progress: its library, its memory, and what there is to report.
 #pragma once
 
+#include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -102,6 +103,7 @@ struct State {
     std::string report;
     bool has_failed;
     cudaError_t last_error;
+    jmp_buf* way_out;
     int lock;
 
     void tell(const Event& event) {

@@ -44,11 +44,16 @@ KERNELLAB_INLINE unsigned __urhadd(unsigned x, unsigned y) { return (uint64_t(x)
 KERNELLAB_INLINE unsigned __sad(int x, int y, unsigned sum) { return sum + (x > y ? x - y : y - x); }
 KERNELLAB_INLINE unsigned __usad(unsigned x, unsigned y, unsigned sum) { return sum + (x > y ? x - y : y - x); }
 
-#define KERNELLAB_DOT(Sum, Bytes) \
+#define KERNELLAB_DOT(Sum, Pair, Bytes) \
+    KERNELLAB_INLINE Sum __dp2a_lo(Sum a, Sum b, Sum sum) { \
+        Pair pair = kernellab::from_bits<Pair>(a); \
+        return sum + pair.x * kernellab::from_bits<Bytes>(b).x + pair.y * kernellab::from_bits<Bytes>(b).y; \
+    } \
+    KERNELLAB_INLINE Sum __dp2a_hi(Sum a, Sum b, Sum sum) { return __dp2a_lo(a, b >> 16, sum); } \
     KERNELLAB_INLINE Sum __dp4a(Bytes a, Bytes b, Sum sum) { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; } \
     KERNELLAB_INLINE Sum __dp4a(Sum a, Sum b, Sum sum) { return __dp4a(kernellab::from_bits<Bytes>(a), kernellab::from_bits<Bytes>(b), sum); }
-KERNELLAB_DOT(int, char4)
-KERNELLAB_DOT(unsigned, uchar4)
+KERNELLAB_DOT(int, short2, char4)
+KERNELLAB_DOT(unsigned, ushort2, uchar4)
 
 namespace kernellab {
 

@@ -10,7 +10,7 @@
         [&](auto kernellab_later) -> decltype(::kernellab::resolved(KERNELLAB_UNWRAP kernel, kernellab_later)) { \
             return ::kernellab::resolved(KERNELLAB_UNWRAP kernel, kernellab_later); \
         }, \
-        [=](const auto&... kernellab_arguments) -> void { KERNELLAB_UNWRAP kernel(kernellab_arguments...); })
+        [=](const auto&... kernellab_arguments) KERNELLAB_UNCHECKED -> void { KERNELLAB_UNWRAP kernel(kernellab_arguments...); })
 
 namespace kernellab {
 

@@ -3,15 +3,16 @@
 
 #include "vectors.h"
 
+// As templates they give way to functions of these names in .cpp files, which nvcc compiles without them.
 #define KERNELLAB_MIN_MAX(Result, First, Second) \
-    KERNELLAB_INLINE constexpr Result min(First a, Second b) { return (Result)a < (Result)b ? a : b; } \
-    KERNELLAB_INLINE constexpr Result max(First a, Second b) { return (Result)a > (Result)b ? a : b; }
+    template <int = 0> KERNELLAB_INLINE constexpr Result min(First a, Second b) { return (Result)a < (Result)b ? a : b; } \
+    template <int = 0> KERNELLAB_INLINE constexpr Result max(First a, Second b) { return (Result)a > (Result)b ? a : b; }
 #define KERNELLAB_INTEGER_MIN_MAX(Type) \
     KERNELLAB_MIN_MAX(Type, Type, Type) KERNELLAB_MIN_MAX(unsigned Type, unsigned Type, unsigned Type) \
     KERNELLAB_MIN_MAX(unsigned Type, Type, unsigned Type) KERNELLAB_MIN_MAX(unsigned Type, unsigned Type, Type)
 #define KERNELLAB_REAL_MIN_MAX(Result, First, Second) \
-    KERNELLAB_INLINE constexpr Result min(First a, Second b) { return a < b || b != b ? a : b; } \
-    KERNELLAB_INLINE constexpr Result max(First a, Second b) { return a > b || b != b ? a : b; }
+    template <int = 0> KERNELLAB_INLINE constexpr Result min(First a, Second b) { return a < b || b != b ? a : b; } \
+    template <int = 0> KERNELLAB_INLINE constexpr Result max(First a, Second b) { return a > b || b != b ? a : b; }
 KERNELLAB_INTEGER_MIN_MAX(int)
 KERNELLAB_INTEGER_MIN_MAX(long)
 KERNELLAB_INTEGER_MIN_MAX(long long)
@@ -19,12 +20,12 @@ KERNELLAB_REAL_MIN_MAX(float, float, float)
 KERNELLAB_REAL_MIN_MAX(double, double, double)
 KERNELLAB_REAL_MIN_MAX(double, float, double)
 KERNELLAB_REAL_MIN_MAX(double, double, float)
-KERNELLAB_INLINE unsigned umin(unsigned a, unsigned b) { return min(a, b); }
-KERNELLAB_INLINE unsigned umax(unsigned a, unsigned b) { return max(a, b); }
-KERNELLAB_INLINE long long llmin(long long a, long long b) { return min(a, b); }
-KERNELLAB_INLINE long long llmax(long long a, long long b) { return max(a, b); }
-KERNELLAB_INLINE unsigned long long ullmin(unsigned long long a, unsigned long long b) { return min(a, b); }
-KERNELLAB_INLINE unsigned long long ullmax(unsigned long long a, unsigned long long b) { return max(a, b); }
+template <int = 0> KERNELLAB_INLINE unsigned umin(unsigned a, unsigned b) { return min(a, b); }
+template <int = 0> KERNELLAB_INLINE unsigned umax(unsigned a, unsigned b) { return max(a, b); }
+template <int = 0> KERNELLAB_INLINE long long llmin(long long a, long long b) { return min(a, b); }
+template <int = 0> KERNELLAB_INLINE long long llmax(long long a, long long b) { return max(a, b); }
+template <int = 0> KERNELLAB_INLINE unsigned long long ullmin(unsigned long long a, unsigned long long b) { return min(a, b); }
+template <int = 0> KERNELLAB_INLINE unsigned long long ullmax(unsigned long long a, unsigned long long b) { return max(a, b); }
 
 // glibc declares these names, and does not define them.
 #define __expf expf

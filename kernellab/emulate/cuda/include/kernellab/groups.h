@@ -68,6 +68,8 @@ private:
 };
 
 KERNELLAB_INLINE thread_block this_thread_block() { return {thread_block()}; }
+template <unsigned threads = 1024> struct block_tile_memory {};
+template <unsigned threads> KERNELLAB_INLINE thread_block this_thread_block(block_tile_memory<threads>&) { return this_thread_block(); }
 KERNELLAB_INLINE grid_group this_grid() { return {}; }
 KERNELLAB_INLINE coalesced_group coalesced_threads() { return coalesced_group(__activemask()); }
 

@@ -125,6 +125,8 @@ KERNELLAB_API cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaE
 }
 
 KERNELLAB_API cudaDeviceSynchronize() { return cudaSuccess; }
+KERNELLAB_API cudaProfilerStart() { return cudaSuccess; }
+KERNELLAB_API cudaProfilerStop() { return cudaSuccess; }
 KERNELLAB_API cudaMemPrefetchAsync(const void*, size_t, ...) { return cudaSuccess; }
 KERNELLAB_API cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 KERNELLAB_API cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
@@ -152,7 +154,7 @@ template <class Kernel> KERNELLAB_API cudaOccupancyMaxActiveBlocksPerMultiproces
     return *blocks = by_threads < by_memory ? by_threads : by_memory, cudaSuccess;
 }
 template <class Kernel> KERNELLAB_API cudaOccupancyMaxPotentialBlockSize(int* blocks, int* threads, Kernel kernel, size_t shared = 0, int limit = 0) {
-    cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, kernel, *threads = limit ? limit : 1024, shared);
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, kernel, *threads = limit && limit < 1024 ? limit : 1024, shared);
     return *blocks *= cudaDeviceProp().multiProcessorCount, cudaSuccess;
 }
 

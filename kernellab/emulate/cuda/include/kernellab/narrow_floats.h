@@ -81,6 +81,18 @@ KERNELLAB_INLINE __nv_fp8_storage_t __nv_cvt_float_to_fp8(float x, __nv_saturati
 KERNELLAB_INLINE __half_raw __nv_cvt_fp8_to_halfraw(__nv_fp8_storage_t bits, __nv_fp8_interpretation_t format) {
     return __half(format == __NV_E4M3 ? kernellab::floats::f8E4M3FN_value(bits) : kernellab::floats::f8E5M2_value(bits));
 }
+KERNELLAB_INLINE __nv_fp8_storage_t __nv_cvt_halfraw_to_fp8(__half_raw x, __nv_saturation_t saturation, __nv_fp8_interpretation_t format) {
+    return __nv_cvt_float_to_fp8(__half(x), saturation, format);
+}
+KERNELLAB_INLINE __nv_fp8_storage_t __nv_cvt_bfloat16raw_to_fp8(__nv_bfloat16_raw x, __nv_saturation_t saturation, __nv_fp8_interpretation_t format) {
+    return __nv_cvt_float_to_fp8(__nv_bfloat16(x), saturation, format);
+}
+KERNELLAB_INLINE __nv_fp8x2_storage_t __nv_cvt_float2_to_fp8x2(float2 x, __nv_saturation_t saturation, __nv_fp8_interpretation_t format) {
+    return __nv_cvt_float_to_fp8(x.x, saturation, format) | __nv_cvt_float_to_fp8(x.y, saturation, format) << 8;
+}
+KERNELLAB_INLINE __half2_raw __nv_cvt_fp8x2_to_halfraw2(__nv_fp8x2_storage_t bits, __nv_fp8_interpretation_t format) {
+    return {__nv_cvt_fp8_to_halfraw(bits, format).x, __nv_cvt_fp8_to_halfraw(bits >> 8, format).x};
+}
 
 #define KERNELLAB_EIGHT_BITS(name, format, FORMAT) \
     struct __nv_fp8_##name { \

@@ -2,6 +2,8 @@
 #pragma once
 
 // Newer C libraries have some of CUDA's functions, and older ones do not. Theirs are put out of the way.
+// So is C++20's lerp, since kernels written for C++17 define their own.
+#define lerp c_library_lerp
 #define rsqrt c_library_rsqrt
 #define rsqrtf c_library_rsqrtf
 #define sinpi c_library_sinpi
@@ -9,6 +11,7 @@
 #define cospi c_library_cospi
 #define cospif c_library_cospif
 #include <math.h>
+#undef lerp
 #undef rsqrt
 #undef rsqrtf
 #undef sinpi
@@ -61,10 +64,12 @@
 #define __shared__ thread_local __attribute__((aligned(KERNELLAB_SHARED_ALIGNMENT), used))
 #ifdef KERNELLAB_CHECKED
 #define __global__ __attribute__((flatten))
+#define KERNELLAB_UNCHECKED __attribute__((no_sanitize("thread")))
 #define KERNELLAB_VARIABLE __attribute__((aligned(4096)))
 #define KERNELLAB_END ::kernellab::reach_end_of_kernel();
 #else
 #define __global__
+#define KERNELLAB_UNCHECKED
 #define KERNELLAB_VARIABLE
 #define KERNELLAB_END
 #endif

@@ -50,7 +50,6 @@ void load_tile(void* elements, const void* memory, const Tile& tile);
 void store_tile(void* memory, const void* elements, const Tile& tile);
 void multiply_tiles(double* sums, const double* a, const double* b, int rows, int columns, int depth);
 
-bool is_in_shared_memory(const void* address);
 uint64_t nanoseconds();
 
 [[noreturn]] void fail_assertion(const char* condition);

@@ -1,0 +1,40 @@
+"""CUDA on the CPU against torch eager, with the checker off as it is during timing, and what the checker costs."""
+
+import statistics
+import time
+
+import kernellab as kl
+from kernellab.views.results import duration
+
+from .cases import HEADER, Case, against_eager
+from .tables import print_table, print_target
+
+CASES = [
+    (Case("add.cu", "N=4194304", "x[N] y[N]", "[N]", "x + y"), "float32"),
+    (Case("rmsnorm.cu", "M=170 N=4096", "x[M,N] w[N]", "[M,N]", "F.rms_norm(x, w.shape, w, 1e-6)"), "bfloat16"),
+    (Case("matmul.cu", "M=512 K=512 N=512", "a[M,K] b[K,N]", "[M,N]", "a @ b"), "float32"),
+]
+
+
+def main() -> None:
+    rows, ratios = [], []
+    for case, dtype in CASES:
+        row, ratio, milliseconds = against_eager(case, dtype)
+        checked = _checked(case, dtype)
+        rows.append([*row, duration(checked), f"{checked / milliseconds:.1f}×"])
+        ratios.append(ratio)
+    print_table("CUDA on the CPU", [*HEADER, "checker on", "its cost"], rows)
+    mean = statistics.geometric_mean(ratios)
+    print_target("Time over torch eager's, geometric mean", mean, "at most 50×", mean <= 50)
+
+
+def _checked(case: Case, dtype: str) -> float:
+    """The checker is on in a direct call."""
+    problem = case.problem(dtype)
+    kernel, inputs = kl.load_kernel(case.file, problem), kl.gen_inputs(problem.definition, problem.workloads[0], "cpu")
+    seconds = []
+    for _ in range(5):
+        began = time.perf_counter()
+        kernel(*inputs)
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds) * 1e3

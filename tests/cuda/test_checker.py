@@ -1,0 +1,198 @@
+"""Faults and warnings without a GPU."""
+
+import pytest
+import torch
+from support import CUDA_ADD, by_hand, kernel, observed, only
+
+import kernellab as kl
+from kernellab.errors import CompileError, KernelFault, Unsupported
+from kernellab.nvidia import toolkit
+
+PREAMBLE = "#include <assert.h>\n__constant__ float table[4]; __device__ float scratch[8];\n"
+HEAD = "__global__ void k(float* x) { __shared__ float s[64], after[64]; int t = threadIdx.x;\n"
+
+
+def launch(body, blocks=2, threads=64, shared=0):
+    """The body starts on line 4."""
+    x = torch.zeros(128)
+    return observed(lambda: by_hand(f"{PREAMBLE}{HEAD}{body}\n}}").k[blocks, threads, shared](x)), x
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        (
+            "x[blockIdx.x * 64 + t + 1] = 1;",
+            "write at x[128] by thread (63, 0, 0) of block (1, 0, 0): x has 128 elements",
+        ),
+        ("x[t] = x[t - 1];", "read at x[-1] by thread (0, 0, 0) of block (0, 0, 0)"),
+        ("x[t * 100000] = 1;", "write at x[100000] by thread (1, 0, 0)"),
+        ("atomicAdd(x + 128, 1.f);", "atomic at x[128]"),
+        (
+            "s[t + 1] = 1; after[t] = 1;",
+            "write in shared memory, at s[64] by thread (63, 0, 0) of block (0, 0, 0): s has 64",
+        ),
+        ("after[t - 1] = s[t] = 1;", "in shared memory, at after[-1]"),
+        ("extern __shared__ float d[]; d[t] = 1;", "at d[4] by thread (4, 0, 0) of block (0, 0, 0): d has 4 elements"),
+        ("x[t] = table[t];", "read at table[4]"),
+        ("scratch[t] = 1;", "write at scratch[8]"),
+        ("float* nothing = t < 99 ? nullptr : x; x[0] = nothing[t];", "through a null pointer"),
+        ("memcpy(x + 120, s, 64);", "64-byte write at x[120]"),
+        ("*(float4*)(x + 2 * t) = float4{};", "Misaligned 16-byte write at x[2] by thread (1, 0, 0)"),
+        ("*(float2*)(s + t) = float2{};", "Misaligned 8-byte write at s[1]"),
+        (
+            "if (t < 16) __syncthreads();",
+            "thread (0, 0, 0) of block (0, 0, 0) waits at a barrier, and thread (63, 0, 0) ran",
+        ),
+        ("for (int i = t; i < 100; i += 64) __syncthreads(); return;", "Divergent barrier"),
+        ("if (t % 2) __syncthreads();\nelse __syncthreads();", "thread (1, 0, 0) waits at another barrier"),
+        ("if (t < 8) x[t] = __shfl_sync(~0u, t, 0);\n__syncthreads();", "lanes 0xffffffff, and lane 8 never comes"),
+        ("__syncwarp(0xffff);", "leaves out lane 16"),
+        ("assert(t + blockIdx.x < 64);", "`t + blockIdx.x < 64` failed in thread (63, 0, 0) of block (1, 0, 0)"),
+        ("x[t] = 100 / (t - 5);", "division by zero in thread (5, 0, 0)"),
+    ],
+)
+def test_a_fault_names_its_line_block_and_thread(body, said):
+    with pytest.raises(KernelFault) as caught:
+        launch(body, shared=16)
+    assert said in str(caught.value)
+    assert "k.cu, line 4" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("s[t] = t;\nx[t] = s[t / 2];", {("race", 4, 5)}),
+        ("s[t] = t; __syncwarp();\nx[t] = s[t % 32];", {("race", 4, 5)}),
+        ("s[t] = t; __syncthreads();\nx[t] = s[63 - t];\ns[t] = 0;", {("race", 5, 6)}),
+        ("s[0] = t;", {("race", 4)}),
+        ("if (t == 0) s[0] = 0;\natomicAdd(s, 1);", {("race", 4, 5)}),
+        ("s[t] = t; __syncwarp(t % 32 < 16 ? 0xffff : 0xffff0000);\nx[t] = s[t & 47];", {("race", 4, 5)}),
+        ("if (t < 63) s[t] = t; __syncthreads();\nx[t] = s[t];", {("unwritten", 5)}),
+        ("if (blockIdx.x == 0) s[t] = t;\nx[t] = s[t];", {("unwritten", 5)}),
+        ("atomicAdd(s + t, 1);", {("unwritten", 4)}),
+        ("s[t] = t; __syncthreads(); x[t] = s[63 - t]; __syncthreads(); s[t] = 0;", set()),
+        ("s[t] = t; __syncwarp(); x[t] = s[t ^ 31];", set()),
+        ("s[t] = t; __syncwarp(t % 32 < 16 ? 0xffff : 0xffff0000); x[t] = s[t ^ 15];", set()),
+        ("((char*)s)[t] = t; x[t] = ((char*)s)[t];", set()),
+        ("if (t == 0) s[0] = 0; __syncthreads(); atomicAdd(s, 1);", set()),
+        ("if (t >= 40) return; s[t] = 1; __syncthreads(); x[t] = s[39 - t];", set()),
+        ('float* own = new float[4]; own[3] = t; x[t] = own[3] + "text"[t % 4]; delete[] own;', set()),
+    ],
+)
+def test_warnings_give_their_lines(body, expected):
+    seen, _ = launch(body)
+    assert {(each.kind, *sorted(line.line for line in each.lines)) for each in seen.findings} == expected
+
+
+def test_unwritten_shared_memory_is_not_the_last_blocks():
+    _, x = launch("if (blockIdx.x == 0) s[t] = 1; x[blockIdx.x * 64 + t] = s[t];")
+    assert x[:64].eq(1).all() and x[64:].isnan().all()
+
+
+RACY = CUDA_ADD.replace(
+    "    if (i < N)", "__shared__ int s[256];\ns[threadIdx.x] = i;\nif (s[0] >= 0 && i < N)"
+)
+
+
+def test_a_race_with_a_right_result_passes_with_a_warning(tmp_path):
+    results = kl.bench(kernel(RACY), device="cpu")
+    assert results.passed
+    assert [[line.line for line in each.lines] for each in only(results).findings] == [[5, 6]]
+    assert "It has warnings." in repr(results) and "Put __syncthreads() between them" in repr(results)
+    results.save(tmp_path / "traces.jsonl")
+    assert kl.Trace.model_validate_json((tmp_path / "traces.jsonl").read_text()) == results.traces[0]
+    with pytest.warns(RuntimeWarning, match="Race in shared memory"):
+        kernel(RACY)(torch.ones(4), torch.ones(4))
+
+
+def test_what_a_kernel_prints_reaches_the_log_before_its_fault():
+    source = "#include <cstdio>\n" + CUDA_ADD.replace("if (i < N)", 'if (i == 2) printf("x is %.0f\\n", x[i] * 0 + 7);')
+    result = only(kl.bench(kernel(source), device="cpu"))
+    assert result.status == "RUNTIME_ERROR"
+    assert result.log.startswith("Out-of-bounds read at x[100]") and result.log.endswith("x is 7")
+
+
+def hosted(body):
+    """The body is on line 4."""
+    source = "#include <cstdlib>\n__global__ void k(float* p) { extern __shared__ float d[]; p[threadIdx.x] = 1; }\n"
+    return kernel(f"{source}void run(float* out, int N) {{\n{body}\n}}")(torch.ones(64), torch.ones(64))
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("k<<<N / 256, 256>>>(out);", r"grid \(0, 1, 1\) is empty"),
+        ("k<<<1, 2048>>>(out); if (cudaGetLastError()) exit(1);", "2,048 threads"),
+        ("k<<<1, 1, 50000>>>(out);", "(?s)50,000 bytes of shared memory.*cudaFuncSetAttribute"),
+        ("cudaMemset(out, 0, N * 8);", "past the end of its tensor"),
+        ("float h[64]; cudaMemcpy(h, out, 4, cudaMemcpyHostToDevice);", "not to device memory"),
+        ("out[3] = 1;", r"Host code makes a write of out\[3\]"),
+        ("exit(3);", r"called exit\(3\)"),
+    ],
+)
+def test_faults_of_host_code(body, said):
+    with pytest.raises(KernelFault, match=said) as caught:
+        hosted(body)
+    assert "k.cu, line 4" in str(caught.value)
+
+
+def test_kernels_cannot_reach_host_memory_or_freed_memory():
+    with pytest.raises(KernelFault, match="Out-of-bounds write"):
+        hosted("float on_host[4]; k<<<1, 4>>>(on_host);")
+    with pytest.raises(KernelFault, match="Out-of-bounds write"):
+        hosted("float* p; cudaMalloc(&p, 16); cudaFree(p); k<<<1, 4>>>(p);")
+
+
+def test_host_code_may_ask_for_more_shared_memory_and_handle_errors():
+    asked = "cudaFuncSetAttribute(k, cudaFuncAttributeMaxDynamicSharedMemorySize, 99000); k<<<1, N, 99000>>>(out);"
+    assert hosted(asked).eq(1).all()
+    with pytest.warns(RuntimeWarning, match="A GPU refuses this launch"):
+        assert hosted("k<<<1, 4096>>>(out); if (cudaGetLastError() != cudaSuccess) k<<<1, N>>>(out);").eq(1).all()
+
+
+def test_too_much_shared_memory():
+    with pytest.raises((CompileError, KernelFault), match="shared"):
+        launch("__shared__ float big[13000]; big[t] = t; __syncthreads(); x[t] = big[63 - t];")
+    with pytest.raises(KernelFault, match=r"256 static and 232,448 dynamic"):
+        launch("s[t] = t;", shared=227 * 1024)
+
+
+@pytest.mark.parametrize(
+    ("top", "body", "said"),
+    [
+        ("", 'asm volatile("mov.u32 %0, %%laneid;"\n : "=r"(i));', "cannot run inline PTX"),
+        ("#include <cublas_v2.h>", "cublasHandle_t handle;", "cannot run cuBLAS"),
+        ("#include <cutlass/cutlass.h>", "cutlass::half_t h;", "cannot run CUTLASS"),
+        ("#include <cooperative_groups.h>", "cooperative_groups::this_grid().sync();", "a barrier across the grid"),
+        ("", "out[0] = cyl_bessel_i0f(x[0]);", "This is valid CUDA"),
+    ],
+)
+def test_what_cannot_run_here_is_unsupported_with_its_line(top, body, said):
+    if "valid" in said and not toolkit.header_folders():
+        pytest.skip("it takes NVIDIA's compiler to know")
+    source = f"{top} // line 1\n" + CUDA_ADD.replace("    if (i < N)", f"{body}\n    if (i < N)")
+    with pytest.raises(Unsupported, match=rf"(?s){said}.*k\.cu, line 5"):
+        kernel(source)(torch.ones(4), torch.ones(4))
+
+
+def test_what_is_not_used_does_no_harm():
+    source = "#include <cublas_v2.h>\n" + CUDA_ADD.replace(
+        "    if (i < N)", '    if (N < 0) asm("trap;");\n    if (i < N)'
+    )
+    assert kernel(source)(torch.ones(4), torch.ones(4)).eq(2).all()
+
+
+def test_without_nvidias_compilers_the_host_compiler_gives_the_error(monkeypatch):
+    monkeypatch.setattr("kernellab.emulate.cuda.backend.nvidias_verdict", lambda *_: False)
+    with pytest.raises(CompileError) as caught:
+        hosted("k<<<1, 1>>>(output);")
+    _, place, code, caret = str(caught.value).split("\n")[:4]
+    assert place == "  k.cu, line 4" and code[caret.index("^") :].startswith("output")
+
+
+def test_without_a_compiler_the_message_says_how_to_get_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(Unsupported, match=r"apt install g\+\+"):
+        kernel(CUDA_ADD)(torch.ones(4), torch.ones(4))
