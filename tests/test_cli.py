@@ -102,3 +102,11 @@ def test_without_triton_pytorch_kernels_run_and_triton_ones_are_unsupported(tmp_
     right, needs_triton = (json.loads(line)["evaluation"] for line in lines)
     assert (right["status"], needs_triton["status"]) == ("PASSED", "UNSUPPORTED")
     assert "only for Linux" in needs_triton["log"]
+
+
+def test_doctor_says_what_works_and_how_to_get_the_rest(capsys, monkeypatch):
+    monkeypatch.setattr("kernellab.nvidia.toolkit._nvcc_version", lambda _: None)
+    assert main(["doctor"]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "ok CUDA on the CPU a kernel builds and runs" in lines
+    assert any(line.startswith("missing nvcc") and line.endswith("pip install 'kernellab[cuda]'") for line in lines)

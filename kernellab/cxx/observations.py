@@ -1,8 +1,9 @@
-"""What the checker saw in kernels that ran to their end, on its way to whoever ran them."""
+"""Whether the emulator's checker is on, and what it saw, on its way to whoever ran the kernel."""
 
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from ..spec.trace import AccessCount, Finding
@@ -26,6 +27,7 @@ class Observations:
 
 
 _collectors: list[Observations] = []
+_is_checking = ContextVar("is_checking", default=True)
 
 
 @contextmanager
@@ -35,6 +37,19 @@ def collecting(observations: Observations) -> Iterator[None]:
         yield
     finally:
         _collectors.pop()
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    token = _is_checking.set(False)
+    try:
+        yield
+    finally:
+        _is_checking.reset(token)
+
+
+def is_checking() -> bool:
+    return _is_checking.get()
 
 
 def observe(findings: Iterable[Finding], accesses: Iterable[AccessCount]) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from .. import host
 from ..cxx.backend import Backend
-from ..emulate.cuda.backend import EMULATOR
+from ..cxx.observations import unchecked
 from ..errors import Unsupported, plural
 from ..openmp import threads_apart
 from .base import Device, Reading, Stopwatch
@@ -53,11 +53,13 @@ class CpuDevice(Device):
 
     @contextmanager
     def steady(self) -> Iterator[None]:
-        with threads_apart(), EMULATOR.unchecked():
+        with threads_apart(), unchecked():
             yield
 
     def cuda_backend(self) -> Backend:
-        return EMULATOR
+        from ..emulate.cuda.backend import Emulator
+
+        return Emulator()
 
     def take_over_process(self) -> None:
         torch.set_num_threads(min(torch.get_num_threads(), host.cores()))

@@ -90,9 +90,7 @@ def test_unwritten_shared_memory_is_not_the_last_blocks():
     assert x[:64].eq(1).all() and x[64:].isnan().all()
 
 
-RACY = CUDA_ADD.replace(
-    "    if (i < N)", "__shared__ int s[256];\ns[threadIdx.x] = i;\nif (s[0] >= 0 && i < N)"
-)
+RACY = CUDA_ADD.replace("    if (i < N)", "__shared__ int s[256];\ns[threadIdx.x] = i;\nif (s[0] >= 0 && i < N)")
 
 
 def test_a_race_with_a_right_result_passes_with_a_warning(tmp_path):

@@ -37,7 +37,9 @@ def test_the_first_tutorial(tmp_path):
     with Jupyter(tmp_path) as jupyter:
         ran = {source: jupyter(source) for source in sources}
     assert all(each.printed == "" for each in ran.values())
-    assert "✓ fused is right on 3 of 3 workloads" in ran["results = %bench fused"].text
+    shown = ran["results = %bench fused one_block_per_row"].text
+    assert all(f"✓ {name} is right on 3 of 3 workloads" in shown for name in ("fused", "one_block_per_row"))
+    assert "warning" not in shown
     assert "✗ padded failed on 1 of 2 workloads" in ran["%bench fused padded M=127 N=1000,1024"].text
 
 

@@ -2,14 +2,14 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 from ...cxx.backend import Arguments, HostEntry, KernelEntry, Loaded
 from ...cxx.diagnostics import Rejected
 from ...cxx.launches import Shape
+from ...cxx.observations import is_checking
 from ...cxx.program import Program
 from ...cxx.types import Export
 from ...errors import KernelFault
@@ -23,17 +23,6 @@ MAX_SHARED = 227 * 1024
 
 
 class Emulator:
-    def __init__(self) -> None:
-        self._is_checking = True
-
-    @contextmanager
-    def unchecked(self) -> Iterator[None]:
-        before, self._is_checking = self._is_checking, False
-        try:
-            yield
-        finally:
-            self._is_checking = before
-
     def stream(self) -> int:
         return 0
 
@@ -64,29 +53,29 @@ class Emulator:
                 if not is_about_torch(rejected, program):
                     raise
                 real = RealTorchFunction(_libraries(program, [], Torch.REAL)[0], function, argument_names)
-                return lambda *arguments: real.run(arguments, self._is_checking)
+                return lambda *arguments: real.run(arguments, is_checking())
         except Rejected as rejected:
             raise whose_fault(rejected, program, lambda: False) from None
 
         def call(*arguments: Any) -> Any:
-            return SmallTorchCall(self._choose(libraries), function, argument_names, arguments).run(self._is_checking)
+            return SmallTorchCall(self._choose(libraries), function, argument_names, arguments).run(is_checking())
 
         return call
 
     def _choose(self, libraries: list[Library]) -> Library:
-        return libraries[0 if self._is_checking else -1]
+        return libraries[0 if is_checking() else -1]
 
     def _launch(self, exports: dict[Library, Export], shape: Shape, arguments: Arguments) -> None:
         if refusal := shape.refusal(MAX_SHARED):
             raise KernelFault(refusal)
         library, sizes = self._choose(list(exports)), (ctypes.c_uint * 6)(*shape.grid, *shape.block)
-        with library.calling(arguments.tensors, self._is_checking):
+        with library.calling(arguments.tensors, is_checking()):
             slots = arguments.slots
             library.runtime.kernellab_launch(exports[library].call, slots, len(slots), sizes, shape.shared)
 
     def _call(self, exports: dict[Library, Export], arguments: Arguments) -> None:
         library = self._choose(list(exports))
-        with library.calling(arguments.tensors, self._is_checking):
+        with library.calling(arguments.tensors, is_checking()):
             library.runtime.kernellab_call(exports[library].call, arguments.slots)
 
 
@@ -98,6 +87,3 @@ def _libraries(program: Program, names: Sequence[str], torch: Torch) -> list[Lib
     is_single = torch == Torch.REAL or program.mentions(r"\bvolatile\b(?!\s*\()")
     variants = [Variant(is_checked, torch) for is_checked in ([True] if is_single else [True, False])]
     return [Library(folder, program) for folder in build(program, names, variants)]
-
-
-EMULATOR = Emulator()
