@@ -27,12 +27,12 @@ extern "C" __attribute__((visibility("default"))) void* kernellab_driver_functio
 }
 extern "C" __attribute__((visibility("default")))
 const char* kernellab_call(void (*kernellab_function)(const void*), const void* kernellab_slots) {
-    static thread_local std::string kernellab_message;
+    static thread_local char kernellab_message[2000];
     try {
         kernellab_function(kernellab_slots);
         return nullptr;
     } catch (const std::exception& kernellab_error) {
-        return (kernellab_message = kernellab_error.what()).c_str();
+        return strncpy(kernellab_message, kernellab_error.what(), sizeof kernellab_message - 1);
     } catch (...) {
         return "something that is not a std::exception";
     }
@@ -48,7 +48,7 @@ _TORCH_LIBRARIES = ["-lc10_cuda", "-ltorch_cuda"]
 
 def build_library(program: Program, names: Sequence[str], architecture: str) -> Path:
     """With `names` exported."""
-    prologue = f'#include <cuda_runtime.h>\n#include <exception>\n#include <string>\n#include "{SIGNATURE_HEADER}"\n'
+    prologue = f'#include <cuda_runtime.h>\n#include <exception>\n#include <string.h>\n#include "{SIGNATURE_HEADER}"\n'
     wrapper = f'{prologue}{_SERVICES}#include "{program.units[0]}"\n{exports(names)}'
     return _build(program, wrapper, architecture, [], [], [], SIGNATURE_HEADER.read_text())
 
