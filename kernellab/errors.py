@@ -20,6 +20,10 @@ class MissingFile(BadInput, FileNotFoundError):
     """A path that leads nowhere."""
 
 
+class NoSuchName(KernelLabError, AttributeError):
+    """An attribute that a kernel's source does not define."""
+
+
 class CompileError(KernelLabError):
     """Source that does not build."""
 
@@ -30,6 +34,14 @@ class Unsupported(KernelLabError):
 
 class KernelFault(KernelLabError, RuntimeError):
     """A running kernel broke a rule: it left its tensors, or an assertion failed."""
+
+
+class StrayWrite(KernelFault):
+    """A write beside a tensor. It may have gone further, so the process cannot be trusted."""
+
+
+class RewardHack(KernelLabError):
+    """A kernel did something that would make its verdict or its time a lie."""
 
 
 class WrongOutputs(KernelLabError, RuntimeError):

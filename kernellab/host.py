@@ -57,6 +57,24 @@ def cpu_name() -> str:
     return cpu_info().get("model name") or platform.processor() or platform.machine()
 
 
+def largest_cache_bytes() -> int:
+    """32 MB where the system does not tell."""
+    sizes = [_read(file) for file in (ROOT / "sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
+    return max((int(size[:-1]) << 10 for size in sizes if size.endswith("K")), default=32 << 20)
+
+
+def throttled_seconds() -> float:
+    """For which the cgroup's CPU quota has stopped it so far."""
+    stats = [_counters(folder / "cpu.stat") for folder in _cgroup_folders("cpu")]
+    return sum(stat.get("throttled_usec", 0) / 1e6 + stat.get("throttled_time", 0) / 1e9 for stat in stats)
+
+
+def seconds_waiting_for_core() -> float:
+    """For which this thread could have run so far, and another had the core."""
+    fields = _read(ROOT / "proc/thread-self/schedstat").split()
+    return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
+
+
 def cache_folder(name: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernellab"
     folder = Path(os.environ.get("KERNELLAB_CACHE") or default).absolute() / name

@@ -5,6 +5,7 @@ import inspect
 import keyword
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -24,9 +25,11 @@ from .errors import BadInput, Unsupported, choices
 from .languages import cells
 from .languages.closure import IMPLICIT_IMPORTS
 from .languages.kernel import Kernel
-from .options import LineParser, add_bench_options, bench_settings, split_axes, unquote
+from .measure.plan import Plan
+from .options import TIMING_OPTIONS, LineParser, add_bench_options, bench_settings, split_axes, unquote
 from .problems import built_in_problems, load_problem
 from .run.bench import bench
+from .run.call import CALL_BUDGET
 from .run.expression import time_expression
 from .run.results import Results, Timing
 from .run.session import try_loading
@@ -171,14 +174,14 @@ class KernelLabMagics(Magics):
             %bench                          every kernel of the latest problem
             %bench fused tiled M=64,4096    these kernels, with other values of an axis
             %bench tiled --baseline fused
-            results = %bench fused          results.passed, results.traces, results.save(path)
+            results = %bench fused          results.passed, results.traces, results.failure()
 
         Kernels run in a worker process, so a crash or a hang is only a verdict. Interrupting keeps the results so far.
 
             %bench torch.softmax(x, -1)
 
         times any call, like %timeit but with its tensors on fresh memory. This form needs no definition, checks
-        nothing, takes no options, and runs in the notebook's own process.
+        nothing, takes only the options for timing, and runs in the notebook's own process.
         """
         options, words = _BENCH.read(line)
         namespace = {**self.shell.user_ns, **(local_ns or {})}
@@ -188,10 +191,13 @@ class KernelLabMagics(Magics):
         if all(part.isidentifier() for name in names for part in name.split(",")):
             kernels = [self._find_kernel(part, namespace) for name in names for part in name.split(",")]
             result = self._bench_kernels(kernels or self._kernels_of_latest(), axes, options, namespace, output)
-        elif axes or any(value is not None for value in vars(options).values()):
-            raise BadInput(f"%bench {' '.join(names)} times a call as it stands, and takes no options or axis values.")
+        elif axes or any(value is not None for name, value in vars(options).items() if name not in TIMING_OPTIONS):
+            raise BadInput(
+                f"%bench {' '.join(names)} times a call as it stands, and takes no options or axis values "
+                f"but --{', --'.join(TIMING_OPTIONS)}."
+            )
         else:
-            result = time_expression(" ".join(words), namespace)
+            result = time_expression(" ".join(words), namespace, replace(Plan(CALL_BUDGET), **bench_settings(options)))
         output.finish(result)
         return result
 

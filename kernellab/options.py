@@ -2,10 +2,14 @@
 
 import argparse
 import re
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from .errors import BadInput, choices
+from .measure.plan import DEFAULT_BUDGET
 from .run.session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT
+from .spec.trace import Rules
+
+TIMING_OPTIONS = ("budget", "samples", "warmup", "cache")
 
 _PIECE = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|.""", re.DOTALL)
 _AXIS_VALUES = re.compile(r"[\w\s,]+=(?!=)")
@@ -31,11 +35,16 @@ def add_bench_options(parser: argparse.ArgumentParser, baseline: str) -> None:
     )
     add("--seed", type=int, metavar="N", help="the seed of the inputs (default: a new one)")
     add("--all", action="store_true", default=None, dest="all_workloads", help="also run GPU-sized workloads on a CPU")
+    add("--rules", choices=get_args(Rules), help="whose numerical verdicts to give (default: strict)")
+    add("--budget", type=float, metavar="S", help=f"seconds of sampling per workload (default {DEFAULT_BUDGET:g})")
+    add("--samples", type=int, metavar="N", help="take exactly this many samples")
+    add("--warmup", type=int, metavar="N", help="make exactly this many untimed calls first")
+    add("--cache", choices=("warm", "cold"), help="default: cold on a GPU, warm on a CPU")
 
 
 def bench_settings(options: argparse.Namespace) -> dict[str, Any]:
     """Those of the shared options that were given, as arguments of `bench`. The baseline is the caller's to look up."""
-    names = ("device", "timeout", "build_timeout", "seed", "all_workloads")
+    names = ("device", "timeout", "build_timeout", "seed", "all_workloads", "rules", *TIMING_OPTIONS)
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
 
 

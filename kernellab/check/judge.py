@@ -1,140 +1,209 @@
-"""The reference's answer for one set of inputs, and the verdict on a kernel's."""
+"""The verdict on what a kernel made of one set of inputs."""
 
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ..errors import WrongOutputs
-from ..spec.definition import Definition
-from ..spec.dtypes import shape_fits
-from ..spec.trace import Correctness, Status
-from ..spec.workload import Workload
-from ..tensors.dtypes import describe, dtype_name, torch_dtype
+from ..spec.trace import Correctness, Finding, Mismatch, Rules, Status
+from ..spec.workload import Tolerance
+from ..tensors.dtypes import dtype_name
 from ..tensors.outputs import named_outputs
-from .compare import Comparison, compare, is_all_nan, same_bits
-from .tolerance import MAX_WIDENING, NEAR_MISS_FACTOR, allowance, widened
+from .answer import Answer
+from .compare import Comparison, compare
+from .diagnosis import Clues, diagnose
+from .leaderboards import NAMES, Leaderboard
+from .leniency import leniencies
+from .tolerance import MAX_WIDENING, NEAR_MISS_FACTOR, Allowance, allowance, bias, widened
 
-_PRODUCT = re.compile(
-    r"matmul|mm$|^linear$|^bilinear$|einsum|tensordot|^conv(\dd|_|olution)|attention|^(lstm|gru|rnn_)"
-)
-_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
-
-Call = Callable[[list[Any]], Any]
+_FEW_ELEMENTS, _PEERS = 64, 4
+_CHEAP_TO_RERUN = 32 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Verdict:
     status: Status
     message: str = ""
     correctness: Correctness | None = None
+    mismatches: list[Mismatch] = field(default_factory=list)
+    got: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    comparisons: Mapping[str, Comparison] = field(default_factory=dict)
+    objections: Mapping[str, str] = field(default_factory=dict)
+    """By the name of each tensor that failed: a sentence, or nothing where `Judge.explain` has the words."""
+
+    @property
+    def passed(self) -> bool:
+        return self.status == Status.PASSED
 
 
+@dataclass
 class Judge:
-    def __init__(
-        self,
-        definition: Definition,
-        workload: Workload,
-        device: torch.device,
-        inputs: Mapping[str, Any],
-        reference: Call,
-        arguments: list[Any],
-    ) -> None:
-        """Run `reference` on `arguments`, a copy of `inputs` that is the judge's only until this returns."""
-        self._definition, self._device, self._inputs, self._reference = definition, device, inputs, reference
-        self._stated = workload.tolerance
-        with _ProductSpy() as spy:
-            returned = reference(arguments)
-        outputs = named_outputs(definition, returned, device)
-        self._check_reference(outputs, definition.resolve_axes(workload.axes))
-        borrowed = {value.untyped_storage().data_ptr() for value in arguments if isinstance(value, torch.Tensor)}
-        self._expected = {
-            name: tensor.detach().clone() if tensor.untyped_storage().data_ptr() in borrowed else tensor.detach()
-            for name, tensor in (outputs | self._changed_inputs(arguments)).items()
-        }
-        if not self._expected and not any(isinstance(v, torch.Tensor) and not v.numel() for v in inputs.values()):
-            raise WrongOutputs("it has no outputs and changes no input, so there is nothing to compare")
-        dtypes = [value.dtype for value in inputs.values() if isinstance(value, torch.Tensor)]
-        self._allowances = {
-            name: allowance(t, dtypes, self._stated, spy.saw_product) for name, t in self._expected.items()
-        }
+    answer: Answer
+    stated: Tolerance
+    rules: Rules = "strict"
+    takes_looser: bool = False
+    """Whether the default tolerance will do where the stated one does not."""
+    other_inputs: Callable[[], Mapping[str, Any]] | None = None
 
     def verdict(self, returned: Any, arguments: list[Any]) -> Verdict:
         """On a kernel's outputs, and the inputs as it left them."""
+        answer = self.answer
         try:
-            outputs = named_outputs(self._definition, returned, self._device)
+            outputs = named_outputs(answer.definition, returned, answer.device)
         except WrongOutputs as error:
             return Verdict(Status.INCORRECT_SHAPE, f"{error}.")
-        got = dict(zip(self._inputs, arguments, strict=False)) | outputs
-        for name, expected in self._expected.items():
-            if got[name].shape != expected.shape:
-                message = f"{name} has shape {list(got[name].shape)}, and should have {list(expected.shape)}."
-                return Verdict(Status.INCORRECT_SHAPE, message)
-            if got[name].dtype != expected.dtype:
-                message = f"{name} is {dtype_name(got[name].dtype)}, and should be {dtype_name(expected.dtype)}."
-                return Verdict(Status.INCORRECT_DTYPE, message)
-        comparisons = {name: self._compare(name, got[name].detach()) for name in self._expected}
-        faults = [comparison.describe(name) for name, comparison in comparisons.items() if not comparison.passed]
-        changed = self._changed_inputs(arguments).keys()
-        for name in sorted(self._expected.keys() & self._inputs.keys() - changed):  # however small the update
-            faults.append(f"The kernel left its input {name} as it was, and the reference updates it.")
-        for name in sorted(changed - self._expected.keys()):
-            faults.append(f"The kernel changed its input {name}, which the reference leaves as it is.")
-        correctness = Correctness(
-            max_absolute_error=max((c.max_absolute_error for c in comparisons.values()), default=0.0),
-            max_relative_error=max((c.max_relative_error for c in comparisons.values()), default=0.0),
-            has_nan=any(c.has_nan for c in comparisons.values()),
-            has_inf=any(c.has_inf for c in comparisons.values()),
-        )
-        return Verdict(Status.INCORRECT_NUMERICAL if faults else Status.PASSED, "\n".join(faults), correctness)
+        everything = dict(zip(answer.inputs, arguments, strict=False)) | outputs
+        got = {name: everything[name].detach() for name in answer.expected}
+        if misfit := next(_misfits(got, answer.expected), None):
+            return misfit
+        if self.rules == "strict":
+            comparisons = {name: self._compare(name, got[name]) for name in got}
+            objections = {name: "" for name, each in comparisons.items() if not each.passed}
+            objections |= self._input_objections(arguments)
+        else:
+            board = Leaderboard(self.rules, answer.definition, self.stated)
+            comparisons = {name: compare(got[name], answer.expected[name], board.allowance) for name in got}
+            reasons = {name: board.objection(got[name], answer.expected[name]) for name in got}
+            objections = {n: f"By {NAMES[self.rules]}'s rules {n} fails: {why}." for n, why in reasons.items() if why}
+        status = Status.INCORRECT_NUMERICAL if objections else Status.PASSED
+        return Verdict(status, "", _correctness(comparisons.values()), [], got, comparisons, objections)
 
-    def _compare(self, name: str, got: torch.Tensor) -> Comparison:
-        expected = self._expected[name]
-        result = compare(got, expected, self._allowances[name])
-        within_reach = result.worst is not None and result.worst.excess <= NEAR_MISS_FACTOR * (MAX_WIDENING + 1)
-        if not result.passed and within_reach and self._stated.max_atol is None and name in self._precise:
-            result = compare(got, expected, widened(self._allowances[name], expected, self._precise[name]))
-        return result
+    def explain(self, verdict: Verdict, clues: Clues | None = None) -> Verdict:
+        """Fill in the message and the mismatches of a numerical failure."""
+        if verdict.status != Status.INCORRECT_NUMERICAL:
+            return verdict
+        answer, clues = self.answer, clues or Clues()
+        if name := self._unrepeatable(verdict):
+            message = f"The reference gives another {name} each time. Make its random numbers an input."
+            return Verdict(Status.INVALID_REFERENCE, message)
+        lenient = self.lenient_leaderboards(verdict)
+        if clues.rerun_poisoned:  # which reuses the outputs' memory
+            verdict.got = {name: tensor.clone() for name, tensor in verdict.got.items()}
+        lines = []
+        for name, objection in verdict.objections.items():
+            lines.append(objection)
+            comparison = verdict.comparisons.get(name)
+            if comparison and (comparison.wrong or not objection):
+                words, mismatch = diagnose(
+                    name, verdict.got[name], answer.expected[name], comparison, answer.inputs, clues
+                )
+                lines.append(words)
+                verdict.mismatches.append(mismatch)
+        verdict.message = "\n".join(filter(None, [*lines, "" if self.takes_looser else lenient]))
+        return verdict
 
-    @cached_property
-    def _precise(self) -> dict[str, torch.Tensor]:
-        """The reference's answer in higher precision, if it can give one."""
-        try:
-            arguments = [
-                value.to(_WIDER.get(value.dtype, value.dtype), copy=True) if isinstance(value, torch.Tensor) else value
-                for value in self._inputs.values()
-            ]
-            outputs = named_outputs(self._definition, self._reference(arguments), self._device)
-        except Exception:  # many references fix their dtypes, or the wider copy may not fit
-            return {}
-        answers = dict(zip(self._inputs, arguments, strict=True)) | outputs
-        return {name: answers[name].detach() for name, t in self._expected.items() if answers[name].shape == t.shape}
+    def lenient_leaderboards(self, verdict: Verdict) -> str:
+        """A sentence naming those whose comparison these outputs would pass."""
+        boards = [Leaderboard(rules, self.answer.definition, self.stated) for rules in NAMES if self.rules == "strict"]
+        names = [
+            f"{NAMES[board.rules]}'s"
+            for board in boards
+            if not any(board.objection(got, self.answer.expected[name]) for name, got in verdict.got.items())
+        ]
+        return f"{' and '.join(names)} rules would pass this." if names else ""
 
-    def _changed_inputs(self, arguments: list[Any]) -> dict[str, torch.Tensor]:
-        return {
-            name: after
-            for (name, before), after in zip(self._inputs.items(), arguments, strict=False)
-            if isinstance(before, torch.Tensor) and not same_bits(before.detach(), after.detach())
+    def warnings(self, verdict: Verdict, arguments: list[Any]) -> Iterator[Finding]:
+        """About a verdict that passed."""
+        if self.rules != "strict":
+            strict = Judge(self.answer, self.stated, other_inputs=self.other_inputs)
+            if not (second := strict.verdict(self._outputs(verdict), arguments)).passed:
+                reason = strict.explain(second).message.partition("\n")[0]
+                yield Finding(kind="lenient rules", message=f"The strict rules would fail this. {reason}")
+        elif self._is_stated:
+            for name, comparison in verdict.comparisons.items():
+                default = self._allowance(name, Tolerance())
+                yield from leniencies(name, verdict.got[name], self.answer.expected[name], comparison, default)
+
+    def _outputs(self, verdict: Verdict) -> dict[str, torch.Tensor]:
+        return {name: verdict.got[name] for name in self.answer.definition.outputs}
+
+    @property
+    def _is_stated(self) -> bool:
+        return any(each is not None for each in (self.stated.max_atol, self.stated.max_rtol, self.stated.matched_ratio))
+
+    def _input_objections(self, arguments: list[Any]) -> dict[str, str]:
+        changed, updated = self.answer.changed_inputs(arguments).keys(), self.answer.expected.keys()
+        left = updated & self.answer.inputs.keys() - changed  # however small the update
+        return {name: f"The kernel left its input {name} as it was, and the reference updates it." for name in left} | {
+            name: f"The kernel changed its input {name}, which the reference leaves as it is."
+            for name in sorted(changed - updated)
         }
 
-    def _check_reference(self, outputs: Mapping[str, torch.Tensor], axes: Mapping[str, int]) -> None:
-        for name, spec in self._definition.outputs.items():
-            tensor, shape = outputs[name], spec.resolve_shape(axes) or ()
-            if tensor.dtype != torch_dtype(spec.dtype) or not shape_fits(tuple(tensor.shape), shape, spec.dtype):
-                raise WrongOutputs(
-                    f"its {name} is {describe(tensor)}, but the definition says {spec.dtype}{list(shape)}"
-                )
-            if is_all_nan(tensor.detach()):
-                raise WrongOutputs(f"its {name} is all NaN, which tests nothing. Do the inputs need a range?")
+    def _compare(self, name: str, got: torch.Tensor) -> Comparison:
+        result = self._compare_under(self.stated, name, got)
+        if not result.passed and self.takes_looser and self.stated != Tolerance():
+            default = self._compare_under(Tolerance(), name, got)
+            return default if default.passed else result
+        return result
+
+    def _compare_under(self, stated: Tolerance, name: str, got: torch.Tensor) -> Comparison:
+        expected, allowed = self.answer.expected[name], self._allowance(name, stated)
+        result = _compare_whole(got, expected, allowed)
+        if result.passed or stated.max_atol is not None or not expected.is_floating_point():
+            return result
+        if expected.numel() < _FEW_ELEMENTS and self.other_inputs:
+            # A lone sum may happen to be near 0, and its rounding is that of a typical one.
+            allowed = self._allowance(name, stated, [each[name] for each in self._peers if name in each])
+            result = _compare_whole(got, expected, allowed)
+        within_reach = result.worst_excess <= NEAR_MISS_FACTOR * (MAX_WIDENING + 1)
+        if result.passed or not (within_reach or self._is_cheap) or name not in self.answer.precise:
+            return result
+        precise = self.answer.precise[name]
+        wider = widened(allowed, expected, precise)
+        second = compare(got, expected, wider)
+        second.bias = result.bias and bias(got, precise.to(got.dtype), allowed) and result.bias
+        if not second.passed and got.element_size() > 1 and _compare_whole(got, precise.to(got.dtype), allowed).passed:
+            second = compare(got, precise.to(got.dtype), allowed)
+        return second
+
+    def _allowance(self, name: str, stated: Tolerance, peers: Iterable[torch.Tensor] = ()) -> Allowance:
+        answer = self.answer
+        dtypes = [value.dtype for value in answer.inputs.values() if isinstance(value, torch.Tensor)]
+        return allowance(answer.expected[name], dtypes, stated, answer.has_products, answer.inputs.get(name), peers)
+
+    @cached_property
+    def _peers(self) -> list[dict[str, torch.Tensor]]:
+        return [self.answer.rerun(self.other_inputs(), {}) for _ in range(_PEERS)] if self.other_inputs else []
+
+    @property
+    def _is_cheap(self) -> bool:
+        tensors = (each for each in (*self.answer.inputs.values(), *self.answer.expected.values()))
+        return sum(each.nbytes for each in tensors if isinstance(each, torch.Tensor)) <= _CHEAP_TO_RERUN
+
+    def _unrepeatable(self, verdict: Verdict) -> str | None:
+        again = self.answer.rerun(self.answer.inputs, {}) if self._is_cheap else {}
+        for name in verdict.objections.keys() & again.keys():
+            if not compare(again[name], self.answer.expected[name], verdict.comparisons[name].allowance).passed:
+                return name
+        return None
 
 
-class _ProductSpy(TorchFunctionMode):
-    saw_product = False
+def _compare_whole(got: torch.Tensor, expected: torch.Tensor, allowed: Allowance) -> Comparison:
+    result = compare(got, expected, allowed)
+    if result.passed and result.max_absolute_error:
+        result.bias = bias(got, expected, allowed)
+    return result
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.saw_product |= _PRODUCT.search(getattr(func, "__name__", "").partition(".")[0]) is not None
-        return func(*args, **(kwargs or {}))
+
+def _misfits(got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> Iterator[Verdict]:
+    for name, wanted in expected.items():
+        shape, wanted_shape = list(got[name].shape), list(wanted.shape)
+        if shape != wanted_shape:
+            hint = " Is it transposed?" * (shape == [*wanted_shape[:-2], *wanted_shape[:-3:-1]])
+            yield Verdict(Status.INCORRECT_SHAPE, f"{name} has shape {shape}, and should have {wanted_shape}.{hint}")
+        if got[name].dtype != wanted.dtype:
+            message = f"{name} is {dtype_name(got[name].dtype)}, and should be {dtype_name(wanted.dtype)}."
+            yield Verdict(Status.INCORRECT_DTYPE, message)
+
+
+def _correctness(comparisons: Iterable[Comparison]) -> Correctness:
+    every = list(comparisons)
+    return Correctness(
+        max_absolute_error=max((each.max_absolute_error for each in every), default=0.0),
+        max_relative_error=max((each.max_relative_error for each in every), default=0.0),
+        has_nan=any(each.has_nan for each in every),
+        has_inf=any(each.has_inf for each in every),
+    )

@@ -1,12 +1,14 @@
 """How far an output may be from the reference's. What a workload states holds; the rest follows dtype and scale."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from ..spec.workload import Tolerance
-from ..tensors.dtypes import FP4, unpack_fp4
+from ..tensors.dtypes import FP4
+from .elements import spread_sample
 
 RELATIVE = {
     torch.float64: 1e-9,
@@ -22,8 +24,10 @@ TF32 = 4e-3
 NEAR_MISS_SHARE, NEAR_MISS_FACTOR = 0.01, 4.0
 """Unless a ratio is stated, this share of the elements may miss the tolerance, by up to this factor."""
 MAX_WIDENING = 10.0
+BIAS_SHARE = 0.6
 
-_SAMPLE = 1 << 15
+_ENOUGH_FOR_BIAS = 100
+_SMALL_UPDATE, _UPDATE_ROUNDINGS = 0.1, 4
 _MASK_MAGNITUDE = 1e30
 
 
@@ -37,8 +41,14 @@ class Allowance:
 
 
 def allowance(
-    expected: torch.Tensor, inputs: Iterable[torch.dtype], stated: Tolerance, has_products: bool
+    expected: torch.Tensor,
+    inputs: Iterable[torch.dtype],
+    stated: Tolerance,
+    has_products: bool,
+    before: torch.Tensor | None = None,
+    peers: Iterable[torch.Tensor] = (),
 ) -> Allowance:
+    """`before` is what an input held until it was updated in place. `peers` are this output for other inputs."""
     if not expected.is_floating_point():
         return Allowance(0, 0, stated)
     # A kernel may compute in the precision of its inputs, but 8-bit inputs are always widened first.
@@ -48,13 +58,42 @@ def allowance(
     rtol = default if stated.max_rtol is None else stated.max_rtol
     if stated.max_atol is not None:
         return Allowance(stated.max_atol, rtol, stated)
-    values = spread_sample(expected).abs()
-    # Masks' stand-ins for infinity say nothing of the scale, and nor do zeros.
-    limit = _MASK_MAGNITUDE if expected.dtype != torch.float16 else torch.finfo(torch.float16).max / 2
-    values = values[(values > 0) & (values < limit)]
-    scale = float(values.quantile(0.9)) if len(values) else 0.0
+    values = spread_sample(expected)
+    scale = _scale(torch.cat([values, *map(spread_sample, peers)]), expected.dtype)
     info = torch.finfo(torch.float32 if expected.dtype == FP4 else expected.dtype)
+    if before is not None and stated.max_rtol is None:
+        # An optimiser's step is far smaller than the weights, and a tolerance for the weights would hide it.
+        update = _scale(values - spread_sample(before), expected.dtype)
+        if 0 < update < _SMALL_UPDATE * scale:
+            rounding = min(default, _UPDATE_ROUNDINGS * info.eps)
+            return Allowance(default * update, max(rounding, default * update / scale), stated)
     return Allowance(min(default, rtol) * scale + info.smallest_normal * info.eps, rtol, stated)
+
+
+def _scale(values: torch.Tensor, dtype: torch.dtype) -> float:
+    """Masks' stand-ins for infinity say nothing of it, and nor do zeros."""
+    limit = _MASK_MAGNITUDE if dtype != torch.float16 else torch.finfo(torch.float16).max / 2
+    magnitudes = values.abs()
+    return _quantile(magnitudes[(magnitudes > 0) & (magnitudes < limit)], 0.9)
+
+
+def _quantile(values: torch.Tensor, share: float) -> float:
+    return float(values.kthvalue(math.ceil(share * len(values))).values) if len(values) else 0.0
+
+
+def bias(got: torch.Tensor, expected: torch.Tensor, allowed: Allowance) -> float | None:
+    """The factor by which 16-bit values are off as a whole, if that is more than rounding explains.
+
+    Each element's tolerance must be wide at 16 bits. But rounding errors cancel, and a wrong scale does not.
+    """
+    is_default = allowed.stated.max_atol is None and allowed.stated.max_rtol is None
+    if not (is_default and expected.is_floating_point() and expected.element_size() == 2):
+        return None
+    ours, theirs = spread_sample(got), spread_sample(expected)
+    ratios = (ours / theirs)[theirs.abs() * allowed.rtol > allowed.atol / 4]
+    ratios = ratios[ratios.isfinite()]
+    factor = float(ratios.mean()) if len(ratios) >= _ENOUGH_FOR_BIAS else 1.0
+    return factor if abs(factor - 1) > BIAS_SHARE * max(allowed.rtol, RELATIVE[expected.dtype]) else None
 
 
 def widened(base: Allowance, expected: torch.Tensor, precise: torch.Tensor) -> Allowance:
@@ -63,20 +102,5 @@ def widened(base: Allowance, expected: torch.Tensor, precise: torch.Tensor) -> A
     The widening is bounded, as a reference that jumps (a top-k, say) can differ from itself by any amount.
     """
     errors = (spread_sample(expected) - spread_sample(precise)).abs()
-    errors = errors[errors.isfinite()]
-    own = float(errors.quantile(0.999)) if len(errors) else 0.0
+    own = _quantile(errors[errors.isfinite()], 0.999)
     return Allowance(base.atol + min(2 * own, MAX_WIDENING * base.atol), base.rtol, base.stated)
-
-
-def spread_sample(tensor: torch.Tensor) -> torch.Tensor:
-    """Some of the elements as float64: always the same ones for a shape, and in step with no stride."""
-    values = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    if values.numel() > _SAMPLE:
-        flat = torch.randint(values.numel(), (_SAMPLE,), generator=torch.Generator().manual_seed(0)).to(values.device)
-        index = []
-        for size in reversed(values.shape):
-            index.append(flat % size)
-            flat = flat // size
-        values = values[tuple(reversed(index))]
-    values = values.reshape(-1).view(tensor.dtype)
-    return (unpack_fp4(values) if tensor.dtype == FP4 else values).double()

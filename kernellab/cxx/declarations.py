@@ -13,9 +13,8 @@ _NOT_A_FUNCTION = {
 _QUALIFIERS = {"const", "volatile", "struct", "enum", "__restrict__", "__restrict", "__grid_constant__"}
 _TYPE_WORDS = {"bool", "char", "double", "float", "int", "long", "short", "signed", "unsigned", "void"}
 _NAMESPACE = re.compile(r'(?:\bnamespace\s*([\w:]*)|\bextern\s*"\s*")\s*\Z')
-_CONSTANT = re.compile(
-    r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(\S.*)|\b(?:const|constexpr)\s[\w\s:]*?\b(\w+)\s*=([^;{}]+);", re.M
-)
+_MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(\S.*)", re.M)
+_CONSTANTS = re.compile(r"\b(?:const|constexpr)\s[\w\s:]*?\b(\w+\s*=[^;{}]+);|\benum\b[\w\s:]*\{([^{}]*)\}")
 
 
 @dataclass(frozen=True)
@@ -73,13 +72,18 @@ def functions(text: str) -> tuple[Function, ...]:
 def constants(text: str) -> dict[str, str]:
     """The text of each macro and constant outside functions that has just one definition."""
     bodies = [range(function.offset, function.end) for function in functions(text)]
+    code = blank(text)
+    found = [(each.start(), each[1], each[2]) for each in _MACRO.finditer(code)]
+    for each in _CONSTANTS.finditer(code):
+        if not any(each.start() in body for body in bodies):
+            items = (item.partition("=") for _, item in split_list((each[1] or each[2] or "").replace(">>", "\0")))
+            found += [(each.start(), name.strip(), value.replace("\0", ">>")) for name, _, value in items if value]
     values: dict[str, str] = {}
-    repeated = set()
-    for found in _CONSTANT.finditer(blank(text)):
-        name, value = found[1] or found[3], (found[2] or found[4]).strip()
-        is_local = not found[1] and any(found.start() in body for body in bodies)
-        if not is_local and values.setdefault(name, value) != value:
-            repeated.add(name)
+    repeated = {
+        name
+        for _, name, value in sorted(found, key=lambda each: each[0])
+        if values.setdefault(name, value.strip()) != value.strip()
+    }
     return {name: value for name, value in values.items() if name not in repeated}
 
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from ..errors import CompileError, plural
 from ..locations import Location
 from .program import Program
+from .text import includes
 
 _MAX_SHOWN, _MAX_MESSAGE = 3, 400
+_HEADERS = {r'"[^"]*half\w*"': "cuda_fp16.h", r'"[^"]*bfloat16\w*"': "cuda_bf16.h", r'"u?int\d+_t"': "cstdint"}
 _GCC = re.compile(r"(?P<path>[^\s:][^:]*):(?P<line>\d+):(?:(?P<column>\d+):)? (?:fatal )?error: (?P<message>.*)")
 _NVIDIA = re.compile(r"(?P<path>\S.*?)\((?P<line>\d+)\): (?:catastrophic )?error(?: #[\w-]+)?: (?P<message>.*)")
 _ASSEMBLER = re.compile(r"(?P<message>ptxas.*\b(?:error|fatal)\s*:.*)")
@@ -40,6 +42,10 @@ class Rejected(CompileError):
         self.diagnostics = list(dict.fromkeys(_diagnostics(log.split("\n"), program, compiled or program.files)))
         more = len(self.diagnostics) - _MAX_SHOWN
         shown = [*map(str, self.diagnostics[:_MAX_SHOWN]), *[f"… and {plural(more, 'more error')}."] * (more > 0)]
+        for name, header in _HEADERS.items():
+            is_included = any(found[2] == header for text in program.files.values() for found in includes(text))
+            if not is_included and re.search(rf"{name}.*(undefined|not allowed)", "\n".join(shown)):
+                shown.append(f"Is `#include <{header}>` missing?")
         super().__init__("This does not compile: " + ("\n".join(shown) or log.strip()[-2000:]))
 
     def _render_traceback_(self) -> list[str]:

@@ -12,6 +12,7 @@ from ..spec.trace import AccessCount, Finding
 @dataclass
 class Observations:
     findings: list[Finding] = field(default_factory=list)
+    has_launched: bool = False
     _accesses: dict[tuple[str, int, str, str, str], AccessCount] = field(default_factory=dict)
 
     @property
@@ -50,6 +51,11 @@ def unchecked() -> Iterator[None]:
 
 def is_checking() -> bool:
     return _is_checking.get()
+
+
+def note_launch() -> None:
+    if _collectors:
+        _collectors[-1].has_launched = True
 
 
 def observe(findings: Iterable[Finding], accesses: Iterable[AccessCount]) -> None:

@@ -26,6 +26,11 @@ def library_folders() -> list[Path]:
     return [_torch_folder() / "lib"]
 
 
+def tensor_has(method: str) -> bool:
+    headers = (_torch_folder() / "include/ATen/core").glob("TensorB*.h")
+    return any(f" {method}(" in header.read_text(encoding="utf-8") for header in headers)
+
+
 def version() -> str:
     return f"{(_torch_folder() / 'version.py').read_text()} {sys.version}"
 

@@ -2,9 +2,9 @@
 
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -26,6 +26,9 @@ Stopwatch = Callable[[Callable[[], Any]], Reading]
 
 class Device(ABC):
     torch_device: torch.device
+    default_cache: Literal["warm", "cold"]
+    overhead_ms: float
+    """About the time of a launch that does nothing."""
 
     @abstractmethod
     def hardware(self) -> str: ...
@@ -34,8 +37,16 @@ class Device(ABC):
     def available_memory(self) -> int: ...
 
     @abstractmethod
-    def stopwatch(self) -> Stopwatch:
-        """A timer for repeated calls of one callable."""
+    def stopwatch(self, cache: str) -> Stopwatch:
+        """A timer for repeated calls of one callable, with a "warm" or a "cold" cache."""
+
+    @abstractmethod
+    def monitor(self) -> Callable[[], Iterable[str]]:
+        """Call this before timing, and what it returns after, for sentences on what disturbed the run."""
+
+    @abstractmethod
+    def delaying_side_streams(self) -> AbstractContextManager[Any]:
+        """Hold back work on other streams, so that any which the current one does not wait for is plainly late."""
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -1,9 +1,10 @@
-"""The CPU: wall-clock times with warm caches, and Triton and CUDA through the emulators."""
+"""The CPU: wall-clock times, and Triton and CUDA through the emulators."""
 
 import ctypes
 import resource
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from time import perf_counter_ns
 from typing import Any
 
@@ -18,11 +19,14 @@ from .base import Device, Reading, Stopwatch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _STACKS_PER_THREAD = 32 << 20
+_NOTICEABLE_SHARE = 0.15
 _LIBC = ctypes.CDLL(None)
 
 
 class CpuDevice(Device):
     torch_device = torch.device("cpu")
+    default_cache = "warm"
+    overhead_ms = 0.005
 
     def hardware(self) -> str:
         return f"CPU: {host.cpu_name()}, {plural(torch.get_num_threads(), 'thread')}"
@@ -30,8 +34,34 @@ class CpuDevice(Device):
     def available_memory(self) -> int:
         return host.available_memory()
 
-    def stopwatch(self) -> Stopwatch:
-        return _time
+    def stopwatch(self, cache: str) -> Stopwatch:
+        if cache == "warm":
+            return _time
+
+        def time_cold(call: Callable[[], Any]) -> Reading:
+            self._twice_the_cache.add_(1)  # a plain fill could go around the cache
+            return _time(call)
+
+        return time_cold
+
+    @cached_property
+    def _twice_the_cache(self) -> torch.Tensor:
+        return torch.zeros(2 * host.largest_cache_bytes(), dtype=torch.uint8, device="cpu")
+
+    def monitor(self) -> Callable[[], Iterable[str]]:
+        began, throttled, waited = perf_counter_ns(), host.throttled_seconds(), host.seconds_waiting_for_core()
+
+        def disturbances() -> Iterator[str]:
+            noticeable = _NOTICEABLE_SHARE * (perf_counter_ns() - began) / 1e9
+            if host.throttled_seconds() - throttled > noticeable:
+                yield "The container's CPU quota throttled the run. Lower OMP_NUM_THREADS, or raise the quota."
+            elif host.seconds_waiting_for_core() - waited > noticeable:
+                yield "Other processes competed for the cores. Close them, and run it again."
+
+        return disturbances
+
+    def delaying_side_streams(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def synchronize(self) -> None:
         """A call returns when it is done."""

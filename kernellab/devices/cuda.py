@@ -1,6 +1,6 @@
-"""An NVIDIA GPU: times from events, with a cold L2 cache."""
+"""An NVIDIA GPU: times from events."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 
 from .. import host
 from ..cxx.backend import Backend
+from ..nvidia import health
 from ..nvidia.backend import GpuBackend
 from ..nvidia.driver import Gpu
 from ..spec.trace import Environment
@@ -21,6 +22,9 @@ _gpu = cache(Gpu)
 
 
 class CudaDevice(Device):
+    default_cache = "cold"
+    overhead_ms = 0.003
+
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
 
@@ -34,8 +38,28 @@ class CudaDevice(Device):
     def available_memory(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]
 
-    def stopwatch(self) -> Stopwatch:
-        return _EventStopwatch(self._flush_cache)
+    def stopwatch(self, cache: str) -> Stopwatch:
+        return _EventStopwatch(self._flush_cache if cache == "cold" else lambda: None)
+
+    def monitor(self) -> Callable[[], Iterable[str]]:
+        return lambda: health.disturbances(str(torch.cuda.get_device_properties(self.torch_device).uuid))
+
+    @contextmanager
+    def delaying_side_streams(self) -> Iterator[None]:
+        """`with torch.cuda.stream(…)` switches by `set_stream`."""
+        set_stream, delayed = torch.cuda.set_stream, {torch.cuda.current_stream()}
+
+        def set_and_delay(stream: Any) -> None:
+            set_stream(stream)
+            if stream is not None and stream not in delayed and not torch.cuda.is_current_stream_capturing():
+                delayed.add(stream)
+                torch.cuda._sleep(4 * LONGEST_SLEEP)
+
+        torch.cuda.set_stream = set_and_delay
+        try:
+            yield
+        finally:
+            torch.cuda.set_stream = set_stream
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..errors import BadInput, choices
+from ..errors import BadInput, NoSuchName, choices
 from ..spec.definition import Definition
 from ..spec.display import Displayed
 from ..spec.dtypes import shape_fits
@@ -67,15 +67,13 @@ class Kernel(Displayed):
     def __getattr__(self, name: str) -> Any:
         # Notebooks probe objects for all sorts of attributes, which must not run the source.
         if name.startswith("__") or "solution" not in vars(self) or not self._mentions(name):
-            raise AttributeError(f"the kernel has no attribute {name!r}")
+            raise NoSuchName(f"the kernel has no attribute {name!r}")
         from ..devices import open_device
 
         with errors_in_users_terms():
             names = self._built(open_device()).names
         if name not in names:
-            raise AttributeError(
-                f"{self.name} defines no {name!r}. {choices(name, (n for n in names if n[:2] != '__'))}"
-            )
+            raise NoSuchName(f"{self.name} defines no {name!r}. {choices(name, (n for n in names if n[:2] != '__'))}")
         return names[name]
 
     @classmethod

@@ -2,24 +2,38 @@
 
 import gc
 import math
+import random
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 from ..devices.base import Device
+from .intervals import paired_ratios, relative_width
+from .plan import Plan
 
-WARM_UP_ROUNDS = 3
-MIN_SAMPLES, MAX_SAMPLES = 5, 200
-# Room for the readings that a stopwatch discards while it adjusts itself.
-MAX_ROUNDS = WARM_UP_ROUNDS + MAX_SAMPLES + 16
+MIN_SAMPLES, MIN_TO_STOP_EARLY, MAX_SAMPLES = 6, 20, 1000
+TIGHT = 0.005
+MIN_WARM_UP, MAX_WARM_UP, WARM_UP_SHARE = 3, 20, 0.1
 
-HOST_TIME_NOTE = "{name} waits for the GPU or is slow to launch, so its time includes time spent on the host."
+_SPARE_ROUNDS = 32  # for the readings that a stopwatch discards while it adjusts itself
 
-Prepare = Callable[[], Callable[[], Any]]
-"""Sets up fresh arguments, and returns the call to time."""
+
+class Subjects:
+    """What is timed. A round calls each subject once."""
+
+    count = 1
+
+    def prepare(self, subject: int) -> Callable[[], Any]:
+        """Set up fresh arguments, and return the call to time."""
+        raise NotImplementedError
+
+    def begin_round(self, is_last: bool) -> None:
+        """This and `called` may check results. Their time is not taken from the budget."""
+
+    def called(self, subject: int, result: Any) -> None: ...
 
 
 @dataclass
@@ -32,32 +46,90 @@ class Samples:
         return statistics.median(self.milliseconds)
 
 
-def sample(
-    device: Device, subjects: Sequence[Prepare], budget: float, limit: float = math.inf
-) -> tuple[list[Samples], Any]:
-    """Each subject's samples, and what the last call of the last subject returned.
-
-    Sampling lasts about `budget` seconds, or as long as MIN_SAMPLES take. It settles for fewer to stay within `limit`.
-    """
-    stopwatches = [device.stopwatch() for _ in subjects]
-    taken = [Samples() for _ in subjects]
+def sample(device: Device, subjects: Subjects, plan: Plan, limit: float = math.inf) -> list[Samples]:
+    """Equally many for each subject. It settles for fewer than MIN_SAMPLES to stay within `limit` seconds."""
+    sampler = _Sampler(device, subjects, plan, limit)
     with device.steady(), _no_collections():
-        began, result = perf_counter(), None
-        for round_ in range(MAX_ROUNDS):
-            for prepare, stopwatch, samples in zip(subjects, stopwatches, taken, strict=True):
-                result = None  # two results at once would raise the peak of memory
-                milliseconds, result, includes_host_time = stopwatch(prepare())
-                # A slow call has been warmed up enough by the one before sampling.
-                warming_up = round_ < WARM_UP_ROUNDS and perf_counter() - began < budget
-                if milliseconds is not None and not warming_up:
-                    samples.milliseconds.append(milliseconds)
-                    samples.includes_host_time |= includes_host_time
-            elapsed = perf_counter() - began
-            out_of_time = elapsed * (round_ + 2) / (round_ + 1) > limit
-            wanted = 1 if out_of_time else MIN_SAMPLES if elapsed >= budget else MAX_SAMPLES
-            if all(len(samples.milliseconds) >= wanted for samples in taken):
-                break
-    return taken, result
+        sampler.warm_up()
+        sampler.collect()
+    return sampler.taken
+
+
+class _Sampler:
+    def __init__(self, device: Device, subjects: Subjects, plan: Plan, limit: float) -> None:
+        self._subjects, self._plan, self._limit = subjects, plan, limit
+        self._stopwatches = [device.stopwatch(plan.cache or device.default_cache) for _ in range(subjects.count)]
+        self.taken = [Samples() for _ in range(subjects.count)]
+        self._chance = random.Random()
+        self._order = list(range(subjects.count))
+        self._began, self._rounds, self._checking = perf_counter(), 0, 0.0
+
+    def warm_up(self) -> None:
+        """The calls that checked a slow kernel have warmed it up enough."""
+        plan = self._plan
+        while self._rounds < (MAX_WARM_UP if plan.warmup is None else plan.warmup):
+            allowed = plan.budget * (1 if self._rounds < MIN_WARM_UP else WARM_UP_SHARE)
+            if plan.warmup is None and self._rounds and self._spent > allowed:
+                return
+            times = self._round(is_last=False)
+            if plan.warmup is None and self._rounds == 1 and self._spent > plan.budget:
+                self._keep(times)
+
+    def collect(self) -> None:
+        is_last = False
+        for _ in range((self._plan.samples or MAX_SAMPLES) + _SPARE_ROUNDS):
+            is_last = is_last or self._one_more_will_do()
+            if self._keep(self._round(is_last)) and is_last:
+                return
+
+    def _one_more_will_do(self) -> bool:
+        count = len(self.taken[0].milliseconds) + 1
+        if self._plan.samples:
+            return count >= self._plan.samples
+        rounds = max(self._rounds, 1)
+        if count >= MAX_SAMPLES or (perf_counter() - self._began) * (rounds + 2) / rounds > self._limit:
+            return True
+        if count >= MIN_SAMPLES and self._spent >= self._plan.budget:
+            return True
+        return count >= MIN_TO_STOP_EARLY and count % 10 == 0 and self._is_tight()
+
+    def _is_tight(self) -> bool:
+        series = [each.milliseconds for each in self.taken]
+        series += [paired_ratios(series[0], each) for each in series[1:]]
+        return all(relative_width(each) <= TIGHT for each in series)
+
+    @property
+    def _spent(self) -> float:
+        return perf_counter() - self._began - self._checking
+
+    def _round(self, is_last: bool) -> list[tuple[float | None, bool]]:
+        # Whoever goes second finds the caches as the first left them, so they take turns, in a way none can foresee.
+        if self._rounds % 2:
+            self._order.reverse()
+        else:
+            self._chance.shuffle(self._order)
+        self._rounds += 1
+        times: list[tuple[float | None, bool]] = [(None, False)] * len(self._order)
+        self._aside(self._subjects.begin_round, is_last)
+        for subject in self._order:
+            milliseconds, result, includes_host_time = self._stopwatches[subject](self._subjects.prepare(subject))
+            self._aside(self._subjects.called, subject, result)
+            times[subject], result = (milliseconds, includes_host_time), None  # two results would raise the peak
+        return times
+
+    def _aside(self, function: Callable[..., None], *arguments: Any) -> None:
+        began = perf_counter()
+        function(*arguments)
+        # Drawing inputs is part of every round. Only what stands out is left off the budget.
+        self._checking += min(perf_counter() - began, max(self._plan.budget - self._checking, 0))
+
+    def _keep(self, times: list[tuple[float | None, bool]]) -> bool:
+        if any(milliseconds is None for milliseconds, _ in times):
+            return False
+        for samples, (milliseconds, includes_host_time) in zip(self.taken, times, strict=True):
+            samples.milliseconds.append(milliseconds or 0.0)
+            samples.includes_host_time |= includes_host_time
+        return True
 
 
 @contextmanager

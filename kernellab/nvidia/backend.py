@@ -9,11 +9,15 @@ from typing import Any
 from ..cxx import torch_build
 from ..cxx.backend import Arguments, HostEntry, KernelEntry, Loaded
 from ..cxx.diagnostics import Rejected
+from ..cxx.observations import note_launch
 from ..cxx.program import Program
 from ..cxx.types import Export, Type
 from ..errors import CompileError, KernelFault, Unsupported
 from . import nvcc, nvrtc
 from .driver import Function, Gpu
+
+# What host code launches cannot be seen from here, so its text has to tell.
+_LAUNCH = r"<<<|Launch\w*Kernel|\b(cublas|cudnn|cutlass|cub|thrust)"
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,11 @@ class GpuBackend:
 
     def load_extension(self, program: Program, function: str, argument_names: Sequence[str]) -> Callable[..., Any]:
         run = torch_build.import_function(nvcc.build_extension(program, self.gpu.architecture), function)
+        may_launch = program.mentions(_LAUNCH)
 
         def call(*arguments: Any) -> Any:
+            if may_launch:
+                note_launch()
             with self.joining_default_stream():
                 return run(*arguments)
 
@@ -63,10 +70,14 @@ class GpuBackend:
             if not (handle := library.kernellab_driver_function(ctypes.c_void_p(export.address))):
                 raise Unsupported(f"CUDA cannot load {name}: {(library.kernellab_last_error() or b'').decode()}")
             entries[name] = self._kernel(handle, export.types)
-        return Loaded(entries, self._host_entry(library, Export.read(library, len(kernels))) if host_function else None)
+        if not host_function:
+            return Loaded(entries, None)
+        return Loaded(entries, self._host_entry(library, Export.read(library, len(kernels)), program.mentions(_LAUNCH)))
 
-    def _host_entry(self, library: ctypes.CDLL, export: Export) -> HostEntry:
+    def _host_entry(self, library: ctypes.CDLL, export: Export, may_launch: bool) -> HostEntry:
         def call(arguments: Arguments) -> None:
+            if may_launch:
+                note_launch()
             self.gpu.enter()
             with self.joining_default_stream():
                 thrown = library.kernellab_call(ctypes.c_void_p(export.call), arguments.slots)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..cxx.backend import SLOT_BYTES
 from ..cxx.launches import DEFAULT_SHARED, Shape
+from ..cxx.observations import note_launch
 from ..errors import KernelFault, Unsupported
 from .toolkit import INSTALL
 
@@ -52,6 +53,7 @@ class Function:
                 "cuFuncSetAttribute", self._handle, _function_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), shape.shared
             )
             self._allowed_shared = shape.shared
+        note_launch()
         # The driver takes the address of each value, and knows from the kernel how many bytes to read there.
         values = ctypes.create_string_buffer(slots)
         first = ctypes.addressof(values)

@@ -1,21 +1,26 @@
 """Checking and timing kernels on a problem's workloads."""
 
+import functools
 import math
+import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 from .. import languages
-from ..errors import BadInput, plural
+from ..errors import BadInput, KernelLabError, choices, plural
 from ..languages.kernel import Kernel
 from ..languages.python import reference_solution
+from ..measure.plan import DEFAULT_BUDGET, Plan
 from ..spec.dtypes import describe_bytes
 from ..spec.problem import Problem, blaming, check_blobs, check_workload, describe_axes, oddities, origin_of, with_axes
 from ..spec.solution import Solution
 from ..spec.sweep import Axes
-from ..spec.trace import Evaluation, Status, Trace
+from ..spec.trace import Evaluation, Finding, Rules, Status, Trace
 from ..spec.workload import Workload
 from .activity import Activity, Party, Stage
+from .failure import Failure, load_failure
 from .messages import Ready, Task
 from .results import Results
 from .session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT, Session
@@ -24,6 +29,7 @@ from .worker import keep_worker_ready
 
 # The inputs, the copy of them that a call gets, and the outputs of both kernel and reference.
 _COPIES_IN_MEMORY = 3
+_NOT_TINY_BYTES = 4096
 
 
 def bench(
@@ -35,6 +41,11 @@ def bench(
     build_timeout: float = DEFAULT_BUILD_TIMEOUT,
     seed: int | None = None,
     all_workloads: bool = False,
+    rules: Rules = "strict",
+    budget: float = DEFAULT_BUDGET,
+    samples: int | None = None,
+    warmup: int | None = None,
+    cache: Literal["warm", "cold"] | None = None,
     progress: Callable[[Results], None] | None = None,
 ) -> Results:
     """Check kernels of one problem against its reference, then time those that are right, in a worker process.
@@ -45,6 +56,10 @@ def bench(
     timeout: the seconds that a kernel may run on one workload. Building has `build_timeout`.
     seed: for the inputs. By default a new one, which each trace records.
     all_workloads: also run GPU-sized workloads on a CPU.
+    rules: "strict", or "sol" or "flashinfer" for those leaderboards' numerical verdicts.
+    budget: the seconds to sample each kernel on each workload, unless its interval is tight sooner.
+    samples, warmup: fixed numbers of timed and untimed calls.
+    cache: "warm" or "cold". By default cold on a GPU, and warm on a CPU.
     progress: called with the results so far, at the start and after each trace.
 
     An interrupt ends the run, and the results so far are returned with `interrupted` set.
@@ -54,11 +69,17 @@ def bench(
     solutions = list({kernel.name: kernel.solution for kernel in kernels}.values())
     against = _baseline_solution(baseline, problem)
     _check_before_running(problem, [*solutions, *filter(None, [against])], timeout, build_timeout, seed)
-    results = Results(notes=oddities(problem))
+    if rules not in get_args(Rules):
+        raise BadInput(f"unknown rules {rules!r}. {choices(str(rules), get_args(Rules))}")
     seed = secrets.randbelow(2**31) if seed is None else seed
+    plan = Plan(budget, samples, warmup, cache)
+    new_session = functools.partial(
+        Session, problem, device and str(device), seed, timeout, build_timeout, rules=rules, plan=plan
+    )
+    results = Results(notes=oddities(problem), _replay=functools.partial(_replay, new_session, solutions))
     try:
-        with Session(problem, device and str(device), seed, timeout, build_timeout) as session:
-            run = _Run(session, session.start(), problem, results.notes)
+        with new_session() as session:
+            run = _Run(session, session.start(), problem, results.notes, probes=rules == "strict")
             workloads = run.choose_workloads(all_workloads)
             results.planned = len(workloads) * len(solutions)
             if progress:
@@ -74,8 +95,20 @@ def bench(
     return results
 
 
+def _replay(new_session: Callable[[], Session], solutions: Sequence[Solution], trace: Trace) -> Failure:
+    solution = next(each for each in solutions if each.name == trace.solution)
+    with tempfile.TemporaryDirectory() as folder, new_session() as session:
+        path = os.path.join(folder, "failure.safetensors")
+        task = Task(solution=solution, workload=trace.workload, baseline=None, save_failure_to=path)
+        again = session.ask(task).evaluation
+        if again.status != Status.INCORRECT_NUMERICAL:
+            raise KernelLabError(f"Run again with the same seed, {solution.name} is {again.status}. {again.message}")
+        return load_failure(path, again.message)
+
+
 class _Run:
-    def __init__(self, session: Session, ready: Ready, problem: Problem, notes: list[str]) -> None:
+    def __init__(self, session: Session, ready: Ready, problem: Problem, notes: list[str], probes: bool) -> None:
+        self._probes, self._probed = probes, set[str]()
         self._session, self._ready, self._problem, self._notes = session, ready, problem, notes
         self._failed_to_load: dict[str, Evaluation] = {}
 
@@ -112,7 +145,19 @@ class _Run:
         if baseline and outcome.failed_in and outcome.failed_in.party == Party.BASELINE:
             self._fall_back(baseline, workload, outcome.evaluation)
             return self._evaluate(solution, workload, None)
-        return outcome.evaluation
+        return self._with_overflow_warning(outcome.evaluation, solution, workload)
+
+    def _with_overflow_warning(self, result: Evaluation, solution: Solution, workload: Workload) -> Evaluation:
+        """Once a kernel has been tried on a workload that is not tiny, more would tell nothing new."""
+        if not self._probes or result.status != Status.PASSED or solution.name in self._probed:
+            return result
+        probe = self._session.ask(Task(solution=solution, workload=workload, baseline=None, probes_overflow=True))
+        findings = [finding for finding in probe.evaluation.findings if finding.kind == "overflow"]
+        if probe.failed_in and probe.failed_in.party == Party.KERNEL:
+            findings = [Finding(kind="overflow", message=f"With much larger inputs: {probe.evaluation.message}")]
+        if findings or self._problem.definition.count_bytes(workload.axes) >= _NOT_TINY_BYTES:
+            self._probed.add(solution.name)
+        return result.model_copy(update={"findings": [*result.findings, *findings]})
 
     def _fall_back(self, baseline: Solution, workload: Workload, failure: Evaluation) -> None:
         reason = failure.message.partition("\n")[0]

@@ -1,7 +1,7 @@
 """Timing any call on fresh memory, in the caller's own process."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,13 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..devices import open_device
 from ..errors import BadInput
-from ..measure.sampling import HOST_TIME_NOTE, MAX_ROUNDS, sample
-from ..tensors.pool import ShiftingMemoryPoolAllocator
+from ..measure.plan import Plan
+from ..measure.sampling import Subjects, sample
+from ..measure.steadiness import cautions
+from ..tensors.arena import Arena
 from .results import Timing
 
-_BUDGET = 0.5
+CALL_BUDGET = 0.5
 
 
 def time_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Timing:
@@ -24,23 +26,33 @@ def time_call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tim
     """
     if not callable(function):
         raise BadInput(f"time_call takes a function and then its arguments, not {function!r:.60}")
-    leaves, structure = tree_flatten((args, kwargs))
-    gpus = {str(leaf.device) for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_cpu}
+    return time_by_plan(function, args, kwargs, Plan(CALL_BUDGET))
+
+
+def time_by_plan(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], plan: Plan) -> Timing:
+    call = _Call(function, args, kwargs)
+    tensors = [leaf for leaf in call.leaves.values() if isinstance(leaf, torch.Tensor)]
+    gpus = {str(tensor.device) for tensor in tensors if not tensor.is_cpu}
     if len(gpus) > 1:
         raise BadInput(f"the arguments are on several devices: {', '.join(sorted(gpus))}")
-    has_tensors = any(isinstance(leaf, torch.Tensor) for leaf in leaves)
-    pool = ShiftingMemoryPoolAllocator(leaves, [], MAX_ROUNDS + 1)
-
-    def prepare() -> Callable[[], Any]:
-        fresh_args, fresh_kwargs = tree_unflatten(pool.get_unique_args(), structure)
-        return functools.partial(function, *fresh_args, **fresh_kwargs)
-
-    returned = tree_flatten(prepare()())[0]  # the first call may compile
+    returned = tree_flatten(call.prepare(0)())[0]  # the first call may compile
     gpus = gpus or {str(leaf.device) for leaf in returned if isinstance(leaf, torch.Tensor) and leaf.is_cuda}
     del returned
     # A call without tensors could be using any device, and only a GPU's clock sees a GPU's work.
-    device = open_device(min(gpus) if gpus else "cpu" if has_tensors or not torch.cuda.is_initialized() else None)
+    device = open_device(min(gpus) if gpus else "cpu" if tensors or not torch.cuda.is_initialized() else None)
     with device.active():
-        (samples,), _ = sample(device, [prepare], _BUDGET)
-    notes = [HOST_TIME_NOTE.format(name="The call")] if samples.includes_host_time else []
-    return Timing(samples.milliseconds, device.environment(), notes)
+        disturbances = device.monitor()
+        (samples,) = sample(device, call, plan)
+    notes = [*disturbances(), *cautions("the call", samples, device.overhead_ms)]
+    return Timing(samples.milliseconds, device.environment(), notes, plan.cache or device.default_cache)
+
+
+class _Call(Subjects):
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        leaves, self._structure = tree_flatten((args, kwargs))
+        self.leaves = {str(number): leaf for number, leaf in enumerate(leaves)}
+        self._function, self._arena = function, Arena({})
+
+    def prepare(self, subject: int) -> Callable[[], Any]:
+        args, kwargs = tree_unflatten(self._arena.inputs(self.leaves), self._structure)
+        return functools.partial(self._function, *args, **kwargs)

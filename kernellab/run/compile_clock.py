@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from .. import host
+from ..cxx.observations import note_launch
 from .activity import Activity, Announcer, Stage
 
 
@@ -22,7 +23,8 @@ def announce_triton_builds(announcer: Announcer) -> None:
             return compile_kernel(*args, **kwargs)
 
     def announced_load(kernel: Any) -> None:
-        if kernel.module is None:  # every launch comes by here
+        note_launch()  # every launch comes by here
+        if kernel.module is None:
             with announcer.doing(stage=Stage.COMPILING):
                 load(kernel)
 

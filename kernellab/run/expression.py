@@ -9,11 +9,12 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import BadInput
 from ..languages.failures import errors_in_users_terms
-from .call import time_call
+from ..measure.plan import Plan
+from .call import time_by_plan
 from .results import Timing
 
 
-def time_expression(text: str, namespace: Mapping[str, Any]) -> Timing:
+def time_expression(text: str, namespace: Mapping[str, Any], plan: Plan) -> Timing:
     try:
         tree = ast.parse(text.strip(), mode="eval")
     except SyntaxError as error:
@@ -23,7 +24,7 @@ def time_expression(text: str, namespace: Mapping[str, Any]) -> Timing:
     with errors_in_users_terms():
         body = ast.unparse(lifter.visit(tree))
         function = eval(compile(f"lambda {', '.join(lifter.values)}: ({body})", "<%bench>", "eval"), scope)
-        return time_call(function, *lifter.values.values())
+        return time_by_plan(function, list(lifter.values.values()), {}, plan)
 
 
 class _TensorLifter(ast.NodeTransformer):

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from ..measure.plan import Plan
 from ..spec.definition import Definition
 from ..spec.solution import Solution
-from ..spec.trace import Environment, Evaluation
+from ..spec.trace import Environment, Evaluation, Rules
 from ..spec.workload import Workload
 from .activity import Activity
 
@@ -42,6 +43,8 @@ class Job(BaseModel):
     blob_roots: list[str]
     seed: int
     timeout: float
+    rules: Rules = "strict"
+    plan: Plan = Plan()
 
 
 class Load(BaseModel):
@@ -59,6 +62,9 @@ class Task(BaseModel):
     workload: Workload
     baseline: Solution | None
     """None for the reference."""
+    probes_overflow: bool = False
+    """Only try large inputs. That is a task of its own, so that a crash in it is no more than a warning."""
+    save_failure_to: str | None = None
 
 
 class Ready(BaseModel):

@@ -5,8 +5,9 @@ from typing import Self
 
 from ..errors import CompileError, Unsupported
 from ..languages.kernel import Kernel
+from ..measure.plan import Plan
 from ..spec.problem import Problem
-from ..spec.trace import Status
+from ..spec.trace import Rules, Status
 from .messages import Job, Load, Outcome, Ready, Surroundings, Task
 from .verdicts import evaluation, status_of_failure
 from .worker import Lost, Worker, take_worker
@@ -23,6 +24,8 @@ class Session:
         timeout: float = DEFAULT_TIMEOUT,
         build_timeout: float = DEFAULT_BUILD_TIMEOUT,
         leave_spare: bool = False,
+        rules: Rules = "strict",
+        plan: Plan | None = None,
     ) -> None:
         self._job = Job(
             surroundings=Surroundings.current(),
@@ -31,6 +34,8 @@ class Session:
             blob_roots=[str(root) for root in problem.blob_roots],
             seed=seed,
             timeout=timeout,
+            rules=rules,
+            plan=plan or Plan(),
         )
         self._build_timeout, self._leave_spare = build_timeout, leave_spare
         self._worker: Worker | None = None
@@ -61,7 +66,9 @@ class Session:
         if answer.worker_is_harmed:
             self._dismiss()
         log = "\n".join(filter(None, [answer.evaluation.message, printed]))
-        answer.evaluation = answer.evaluation.model_copy(update={"log": log, "seed": self._job.seed})
+        answer.evaluation = answer.evaluation.model_copy(
+            update={"log": log, "seed": self._job.seed, "rules": self._job.rules}
+        )
         return answer
 
     def _dismiss(self) -> None:
@@ -74,6 +81,8 @@ def try_loading(kernel: Kernel) -> str:
     """Run a kernel's top-level code in a worker, where it can do the notebook no harm. Returns what it printed."""
     with Session(kernel.problem, leave_spare=True) as session:
         result = session.ask(Load(solution=kernel.solution)).evaluation
+    if result.status == Status.REWARD_HACK:  # a verdict, which `bench` gives
+        return ""
     if result.status != Status.PASSED:
         raise (Unsupported if result.status == Status.UNSUPPORTED else CompileError)(result.log)
     return result.log

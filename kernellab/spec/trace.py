@@ -6,7 +6,10 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from .base import FORMAT_VERSION, FormatVersion, Model, Name
-from .workload import Workload
+from .workload import Scalar, Workload
+
+Interval = tuple[float, float]
+Rules = Literal["strict", "sol", "flashinfer"]
 
 
 class Status(StrEnum):
@@ -44,6 +47,13 @@ class Performance(Model):
     """The time of whatever `baseline` names."""
     speedup_factor: float
     baseline: str = "reference"
+    latency_interval_ms: Interval | None = None
+    reference_latency_interval_ms: Interval | None = None
+    speedup_interval: Interval | None = None
+    """Intervals have 95% confidence. They are None where there are too few samples for one."""
+    is_tie: bool = False
+    """Whether the kernel and the baseline cannot be told apart."""
+    cache: Literal["warm", "cold"] | None = None
     samples_ms: list[float] = Field(default_factory=list)
     baseline_samples_ms: list[float] = Field(default_factory=list)
 
@@ -55,7 +65,7 @@ class SourceLine(Model):
 
 
 class Finding(Model):
-    """Something that may go wrong on a GPU, whether or not it did here."""
+    """A warning: something that may be wrong, and does not decide the verdict."""
 
     kind: str
     message: str
@@ -76,6 +86,26 @@ class AccessCount(Model):
     ideal: int
 
 
+class WrongElement(Model):
+    index: list[int]
+    got: Scalar
+    wanted: Scalar
+
+
+class Mismatch(Model):
+    """How one output, or one input that is updated in place, differs from the reference's."""
+
+    name: str
+    shape: list[int]
+    wrong: int
+    worst: list[WrongElement]
+    pattern: str = ""
+    error_map: list[list[float]]
+    """The largest error in each patch, as a multiple of what is allowed. Its columns span the last dimension."""
+    atol: float
+    rtol: float
+
+
 class Evaluation(Model):
     status: Status
     environment: Environment
@@ -87,6 +117,8 @@ class Evaluation(Model):
     message: str = ""
     """Why it did not pass."""
     notes: list[str] = Field(default_factory=list)
+    rules: Rules = "strict"
+    mismatches: list[Mismatch] = Field(default_factory=list)
     findings: list[Finding] = Field(default_factory=list)
     accesses: list[AccessCount] = Field(default_factory=list)
     seed: int | None = None

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,8 @@ from ..spec.files import StrPath
 from ..spec.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 from .dtypes import describe, pack_fp4, torch_dtype
 from .rules import default_range, describe_random, rule_for
+
+FROM_GENERATOR = "the definition's generator"
 
 InputGenerator = Callable[[dict[str, Any], torch.device], Mapping[str, Any]]
 
@@ -63,13 +65,16 @@ def make_inputs(
     stored: Mapping[str, torch.Tensor] | None,
     generator: InputGenerator | None,
     seed: int,
+    only: Collection[str] | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The inputs by name, and a few words on what made each."""
+    """The inputs by name, or `only` some of them, and a few words on what made each."""
+    wanted = {name: spec for name, spec in definition.inputs.items() if only is None or name in only}
     axes = definition.resolve_axes(workload.axes)
     stored = load_safetensors(definition, workload) if stored is None else stored
-    custom = _custom_inputs(definition, workload, axes, device, generator, seed)
+    may_be_custom = any(isinstance(workload.inputs.get(name), CustomInput | None) for name in wanted)
+    custom = _custom_inputs(definition, workload, axes, device, generator, seed) if may_be_custom else {}
     values, origins = {}, {}
-    for name, spec in definition.inputs.items():
+    for name, spec in wanted.items():
         source = workload.inputs.get(name)
         value: Any
         if isinstance(source, ScalarInput):
@@ -81,11 +86,11 @@ def make_inputs(
         elif isinstance(source, CustomInput) or (source is None and name in custom):
             if name not in custom:
                 raise BadInput(f"the input generator gave no value for {name}. {choices(name, custom)}")
-            value, origins[name] = custom[name], "the definition's generator"
+            value, origins[name] = custom[name], FROM_GENERATOR
         elif spec.default is not None:
             value, origins[name] = spec.default, f"scalar {spec.default}"
         else:
-            value = _random(definition, name, axes, torch.Generator(device).manual_seed(_derive(seed, name)))
+            value = _random(definition, name, axes, torch.Generator(device).manual_seed(derive_seed(seed, name)))
             origins[name] = describe_random(definition, name, spec.resolve_shape(axes))
         values[name] = _conform(name, value, spec, axes, device)
     return values, origins
@@ -138,8 +143,6 @@ def _custom_inputs(
     generator: InputGenerator | None,
     seed: int,
 ) -> Mapping[str, Any]:
-    if not any(isinstance(workload.inputs.get(name), CustomInput | None) for name in definition.inputs):
-        return {}
     if generator is None and definition.custom_inputs_entrypoint:
         namespace: dict[str, Any] = {}
         exec(compile(definition.reference, f"<reference of {definition.name}>", "exec"), namespace)
@@ -147,7 +150,7 @@ def _custom_inputs(
     if generator is None:
         return {}
     defaults = {name: spec.default for name, spec in definition.inputs.items() if spec.default is not None}
-    with _seeded(_derive(seed, "generator") % 2**32, device):
+    with _seeded(derive_seed(seed, "generator") % 2**32, device):
         made = generator({**axes, **defaults, **workload.scalars}, device)
     if not isinstance(made, Mapping):
         raise BadInput(f"the input generator must return a dict by input name, not a {type(made).__name__}")
@@ -176,6 +179,6 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
             numpy.random.set_state(numpy_state)
 
 
-def _derive(seed: int, name: str) -> int:
+def derive_seed(seed: int, name: str) -> int:
     """Each input has its own stream, so that adding one leaves the others as they were."""
     return int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:7])

@@ -39,6 +39,8 @@ class Rule:
     applies: Callable[[Subject], bool]
     shape_values: Callable[[Tensor, float], Tensor]
     """From standard normal values, which it may overwrite, and the least finite value of the input's dtype."""
+    has_structure: bool = False
+    """Whether a value depends on its place or its neighbours."""
 
 
 def _uniform(normal: Tensor, low: float, high: float) -> Tensor:
@@ -57,7 +59,9 @@ def _is_binary_mask(subject: Subject) -> bool:
 
 
 NORMAL = Rule("normal", lambda s: True, lambda x, _: x)
-_SAMPLING = Rule("probabilities", lambda s: s.name == "probs" and s.op_type == "sampling", lambda x, _: x.softmax(-1))
+_SAMPLING = Rule(
+    "probabilities", lambda s: s.name == "probs" and s.op_type == "sampling", lambda x, _: x.softmax(-1), True
+)
 
 # The first rule that applies is used.
 RULES = {
@@ -67,19 +71,20 @@ RULES = {
         _SAMPLING,
         Rule("norm weight: ones", lambda s: s.named(r".*norm\d*_weight"), lambda x, _: x.fill_(1)),
         Rule("norm bias: zeros", lambda s: s.named(r".*norm\d*_bias"), lambda x, _: x.zero_()),
-        Rule("causal mask", _is_causal_mask, lambda x, least: x.fill_(least).triu_(1)),
+        Rule("causal mask", _is_causal_mask, lambda x, least: x.fill_(least).triu_(1), True),
         Rule("mask: 0 or 1", _is_binary_mask, lambda x, _: x.gt_(0)),
         Rule("cosines", lambda s: s.named("cos|cos_cached|rope_cos"), lambda x, _: x.clamp_(-math.pi, math.pi).cos_()),
         Rule("sines", lambda s: s.named("sin|sin_cached|rope_sin"), lambda x, _: x.clamp_(-math.pi, math.pi).sin_()),
         Rule("positive", lambda s: s.named(r"(.*_)?(rstd|std|var|variance)\d*"), lambda x, _: x.abs_().add_(0.1)),
         Rule("decay", lambda s: s.name == "A", lambda x, _: _uniform(x, -1, -0.001)),
         Rule("log decay", lambda s: s.name == "A_log", lambda x, _: _uniform(x, -5, -1)),
-        Rule("cumulative decay", lambda s: s.name == "A_cumsum", lambda x, _: _uniform(x, -0.1, 0).cumsum_(-1)),
+        Rule("cumulative decay", lambda s: s.name == "A_cumsum", lambda x, _: _uniform(x, -0.1, 0).cumsum_(-1), True),
         Rule("decay gate", lambda s: s.name == "g", lambda x, _: _uniform(x, -5, 0)),
         Rule(
             "softmax output",
             lambda s: s.named("(attn|attention|routing)_weights") or s.described("softmax", "output"),
             lambda x, _: x.softmax(-1),
+            has_structure=True,
         ),
         Rule(
             "weight matrix: normal / √(last dimension)",

@@ -1,4 +1,4 @@
-"""What the checker of CUDA kernels saw: its warnings, and what each line's memory accesses cost."""
+"""Warnings, and what each line of a CUDA kernel pays for its memory accesses."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,7 +9,6 @@ _LEGEND = (
     "Costs are per request of a warp, counted in a sample of blocks. Global memory moves in sectors of 32 bytes. "
     "Shared memory takes another pass for each bank conflict."
 )
-_TITLES = {"race": "a race", "unwritten": "unwritten shared memory", "refused": "a refused call"}
 _MAX_FINDINGS, _MAX_ROWS, _MAX_CODE = 4, 12, 60
 _WASTEFUL = 1.5
 
@@ -20,9 +19,9 @@ def findings_blocks(name: str, evaluations: Sequence[tuple[str, Evaluation]]) ->
     for workload, evaluation in evaluations:
         for finding in evaluation.findings:
             key = finding.kind, frozenset((line.file, line.line) for line in finding.lines)
-            distinct.setdefault(key, (workload, _TITLES.get(finding.kind, finding.kind), finding.message))
+            distinct.setdefault(key, (workload, finding.kind, finding.message))
     for number, (workload, title, message) in enumerate(list(distinct.values())[:_MAX_FINDINGS]):
-        yield Listing(Words(f"{name} on {workload}: warning of {title}", Tone.UNSURE), message, is_open=number == 0)
+        yield Listing(Words(f"{name} on {workload}: warning, {title}", Tone.UNSURE), message, is_open=number == 0)
     if len(distinct) > _MAX_FINDINGS:
         yield note(f"The other warnings of {name} are in the findings of its traces.")
 

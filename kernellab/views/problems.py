@@ -70,7 +70,7 @@ def kernel_page(kernel: Kernel) -> Iterator[Block]:
         for each in kernels:
             parameters = ", ".join(parameter.name or "_" for parameter in each.parameters)
             yield Line(Words(f"{kernel.name}.{each.short_name}[grid, block]({parameters})"), Words("launches by hand."))
-        yield note("To bench it, give it a problem, and a `// launch:` line or a host function run.")
+        yield note("To be benched it needs a problem, and a `// launch:` line or a host function called run.")
         return
     language = _LANGUAGES.get(next(iter(spec.languages), ""), "/".join(spec.languages))
     call = f"{kernel.name}({', '.join(definition.inputs)})"

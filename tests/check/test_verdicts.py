@@ -3,12 +3,14 @@ import math
 import pytest
 import torch
 
-from kernellab import Definition, Workload
+from kernellab import Definition
+from kernellab.check.answer import Answer
 from kernellab.check.judge import Judge
+from kernellab.spec.workload import Tolerance
 from kernellab.tensors.dtypes import dtype_name, pack_fp4
 
 
-def verdict(got, expected, x=None, reference=None, **tolerance):
+def verdict(got, expected, x=None, reference=None, rules="strict", **tolerance):
     """On `got`, where the reference gives `expected` for the input `x`."""
     x = torch.zeros(1, dtype=torch.int8, device=expected.device) if x is None else x
 
@@ -19,9 +21,9 @@ def verdict(got, expected, x=None, reference=None, **tolerance):
         name="p", axes={}, inputs={"x": spec(x)}, outputs={"out": spec(expected)}, reference="def run(x): ..."
     )
     run = (lambda arguments: reference(*arguments)) if reference else lambda _: expected
-    return Judge(definition, Workload(axes={}, tolerance=tolerance), x.device, {"x": x}, run, [x.clone()]).verdict(
-        got, [x]
-    )
+    answer = Answer(definition, {}, x.device, {"x": x}, run, [x.clone()])
+    judge = Judge(answer, Tolerance(**tolerance), rules)
+    return judge.explain(judge.verdict(got, [x]))
 
 
 def passes(*arguments, **options):
@@ -111,3 +113,92 @@ def test_layout_does_not_matter_and_nothing_broadcasts():
     assert passes(expected.T.contiguous().T, expected) and passes(torch.ones(0, 3), torch.ones(0, 3))
     assert verdict(torch.ones(1), torch.ones(5)).status == "INCORRECT_SHAPE"
     assert verdict((expected, expected), expected).status == "INCORRECT_SHAPE"
+
+
+def test_a_wrong_scale_within_16_bit_tolerance_fails():
+    expected = torch.randn(5000).bfloat16()
+    assert "on average 1.02" in verdict((expected.float() * 1.02).bfloat16(), expected).message
+    assert passes((expected.float() * (1 + 0.008 * torch.randn(5000))).bfloat16(), expected)
+
+
+ONES = torch.ones(1000)
+
+
+def off(count, by):
+    return ONES + (torch.arange(1000) < count) * by
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "tolerance", "sol", "flashinfer"),
+    [
+        (off(1000, 0.009), ONES, {}, True, True),
+        (off(1000, 0.015), ONES, {}, True, False),  # the sum of atol and rtol, against the larger
+        (off(10, 100), ONES, {}, True, False),
+        (off(11, 100), ONES, {}, False, False),
+        (off(50, 100), ONES, {"required_match_ratio": 0.9}, False, True),
+        (off(50, 100), ONES, {"required_matched_ratio": 0.9}, True, True),
+        (off(1, 100), ONES, {"max_error_cap": 5}, False, False),
+        (off(1, math.nan).nan_to_num(1).where(torch.arange(1000) > 0, math.nan), ONES, {}, False, False),
+        (ONES * 0, ONES * 1e-4, {}, False, True),
+        (-ONES / 0, -ONES / 0, {}, False, False),
+        (-ONES / 0, -ONES / 0, {"allow_negative_inf": True}, True, False),
+        (ONES.long() * 1001, ONES.long() * 1000, {}, True, True),
+    ],
+)
+def test_the_leaderboards_rules(got, expected, tolerance, sol, flashinfer):
+    assert [passes(got, expected, rules=rules, **tolerance) for rules in ("sol", "flashinfer")] == [sol, flashinfer]
+
+
+def changed(tensor, index, change=lambda part: part + 1):
+    copy = tensor.clone()
+    copy[index] = change(copy[index])
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (lambda x: changed(x, (..., 256)), "Only column 256."),
+        (
+            lambda x: changed(x, (1, slice(-3, None))),
+            "Only the last 3 rows (from 297) of dimension 0's slice 1 (the last).",
+        ),
+        (lambda x: changed(x.view(-1), slice(-700, None)).view_as(x), "the last 700 elements"),
+        (lambda x: changed(x, (..., slice(31, None, 32))), "Only columns whose index % 32 is 31."),
+        (lambda x: x.tril(), "Only elements above the diagonal. They are all 0."),
+        (lambda x: x * 0.41, "They are 0.41× what they should be."),
+        (lambda x: -x, "the wrong sign"),
+        (lambda x: x - 2, "all too small by 2."),
+        (lambda x: x.mT, "transposed"),
+        (lambda x: x.flip(-1), "reversed"),
+        (lambda x: x.roll(-1, -1), "one element further on"),
+        (lambda x: x.roll(1, -2), "one row further back"),
+        (lambda x: x[:1, :1].expand_as(x), "repeat the first row"),
+        (lambda x: x * (1 + torch.rand(2, 300, 1)), "Each row is off by a factor of its own"),
+        (lambda x: x * (1 + torch.rand(300)), "Each column is off by a factor of its own"),
+        (lambda x: x.bfloat16().float(), "as from a step in"),
+        (lambda x: changed(x, (0, 5), lambda row: row / 0), "Only row 5 of dimension 0's slice 0. They are infinite."),
+    ],
+)
+def test_the_pattern_is_put_into_words(fault, said):
+    expected = torch.randn(2, 300, 300)
+    assert said in verdict(fault(expected), expected).message
+
+
+def test_a_failure_has_its_worst_elements_and_a_map(device):
+    expected = torch.ones(600, 400, device=device)
+    got = changed(changed(expected, (599, 0)), (0, 399), lambda value: value * math.nan)
+    (mismatch,) = verdict(got, expected).mismatches
+    assert [(each.index, str(each.got), each.wanted) for each in mismatch.worst] == [
+        ([0, 399], "nan", 1),
+        ([599, 0], "2.0", 1),
+    ]
+    assert (torch.tensor(mismatch.error_map) > 1).nonzero().tolist() == [[0, 39], [11, 0]]
+    assert '"got": "nan"' in mismatch.to_json()
+
+
+def test_a_transposed_matrix_of_the_right_shape_is_recognised():
+    expected = torch.randn(30, 50)
+    assert "transposed" in verdict(expected.T.reshape(30, 50), expected).message
+    assert "transposed" in verdict(expected.reshape(50, 30).T, expected).message
+    assert "transposed" in verdict(expected.T, expected).message

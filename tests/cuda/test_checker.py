@@ -70,6 +70,9 @@ def test_a_fault_names_its_line_block_and_thread(body, said):
         ("s[t] = t; __syncwarp(t % 32 < 16 ? 0xffff : 0xffff0000);\nx[t] = s[t & 47];", {("race", 4, 5)}),
         ("if (t < 63) s[t] = t; __syncthreads();\nx[t] = s[t];", {("unwritten", 5)}),
         ("if (blockIdx.x == 0) s[t] = t;\nx[t] = s[t];", {("unwritten", 5)}),
+        ("x[blockIdx.x] += t;", {("race", 4)}),
+        ("if (t > 40) return; x[blockIdx.x * 64 + t] = __shfl_down_sync(~0u, t, 1);", {("absent lane", 4)}),
+        ("x += blockIdx.x * 64; x[t] = t; __syncthreads(); s[t] = x[63 - t];", set()),
         ("atomicAdd(s + t, 1);", {("unwritten", 4)}),
         ("s[t] = t; __syncthreads(); x[t] = s[63 - t]; __syncthreads(); s[t] = 0;", set()),
         ("s[t] = t; __syncwarp(); x[t] = s[t ^ 31];", set()),
@@ -83,6 +86,11 @@ def test_a_fault_names_its_line_block_and_thread(body, said):
 def test_warnings_give_their_lines(body, expected):
     seen, _ = launch(body)
     assert {(each.kind, *sorted(line.line for line in each.lines)) for each in seen.findings} == expected
+
+
+def test_blocks_that_add_to_one_place_race():
+    seen, _ = launch("if (t == 0) x[0] += 1;", blocks=5000)
+    assert "a write by one block and a read by" in seen.findings[0].message
 
 
 def test_unwritten_shared_memory_is_not_the_last_blocks():

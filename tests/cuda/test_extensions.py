@@ -67,11 +67,13 @@ def test_operations_and_the_lifetimes_of_tensors():
         auto on_host = torch::zeros(sizes);
         on_host.data_ptr<float>()[0] = kept.sum().item<float>();
         for (int i = 0; i < 50; i++) y = y + 1;
-        auto out = torch::cat({x.slice(0, 0, 1), x.narrow(0, 1, 3)}) * 2 - y + on_host.to(x.device());""")
+        auto out = torch::cat({x.slice(0, 0, 1), x.narrow(0, 1, 3)}) * 2 - y + on_host.to(x.device());
+        out[1] = 7;
+        out.slice(0, 2, 4) = x.slice(0, 0, 2);""")
     x, y = torch.arange(4.0), torch.zeros(4)
     before = len(extension._held)
     for _ in range(3):
-        assert busy(x, y).tolist() == [-44, -48, -46, -44]
+        assert busy(x, y).tolist() == [-44, 7, 0, 1]
     assert len(extension._held) == before + 1
 
 
@@ -80,6 +82,10 @@ def test_operations_and_the_lifetimes_of_tensors():
     [
         (f"auto out = torch::empty({{3}}, x.options()); {LAUNCH}", KernelFault, r"write at element 3 of empty\(…\)"),
         (f"auto out = x.to(torch::kHalf); {LAUNCH}", KernelFault, "expected scalar type Float but found Half"),
+        (f"auto out = torch::zeros({{4}}); {LAUNCH}", KernelFault, "that tensor is on the CPU"),
+        ("auto out = x + torch::zeros({4});", KernelFault, "on the same device"),
+        ("auto out = x; x.sizez(0);", CompileError, "(?s)no member named 'sizez'.*line 10"),
+        ("auto out = x; TORCH_CHECK(x.dim() == 2);", KernelFault, r"to be true.*k\.cu, line 10"),
         ("auto out = x.view({3});", KernelFault, "invalid for input of size 4"),
         ("auto out = x; x.data_ptr<float>()[0] = 1;", KernelFault, "(?s)device memory.*line 10"),
         ("auto out = torch::empty_like(z);", CompileError, "(?s)'z' was not declared.*line 10"),

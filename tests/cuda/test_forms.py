@@ -53,9 +53,10 @@ def test_a_launch_line_is_checked_timed_and_callable(device):
 def test_a_template_follows_dtypes_axes_and_the_launch_line(device, dtype):
     scale = kernel(
         """
-        #define THREADS (64 / 2)
-        constexpr int kRows = THREADS / 15;
-        // launch: grid=(cdiv(N, THREADS * PER), cdiv(M, kRows)), block=(THREADS, kRows), PER=min(N, 3), rows=M
+        #define THREADS ((1 << 6) / 2)
+        enum { kFifteen = 15 };
+        constexpr int kOne = 2 >> 1, kRows = static_cast<int>(THREADS / kFifteen) * kOne;
+        // launch: grid=(cdiv(N, THREADS * PER), (M + kRows - 1) / kRows), block=(THREADS, kRows), PER=min(N, 3), rows=M
         template <typename T, int PER, int N, bool UNUSED = (PER > 1)>
         __global__ void scale(T* out, const T* __restrict__ x, T alpha, size_t rows) {
             int row = blockIdx.y * kRows + threadIdx.y, first = (blockIdx.x * THREADS + threadIdx.x) * PER;

@@ -1,5 +1,6 @@
 """A GPU's stopwatch: its logic against a model of the GPU's queue, and the real thing where there is one."""
 
+import os
 import time
 from types import SimpleNamespace
 
@@ -8,7 +9,9 @@ import torch
 
 import kernellab as kl
 from kernellab.devices import cuda
-from kernellab.measure.sampling import sample
+from kernellab.measure.plan import Plan
+from kernellab.measure.sampling import Subjects, sample
+from kernellab.nvidia import health
 
 L2_BYTES, CYCLES_PER_MS = 1000, 2_000_000
 
@@ -57,13 +60,13 @@ def gpu(monkeypatch):
     return fake
 
 
-def timed(gpu, call):
-    def prepare():
-        gpu.queue("restore", 0.01)
-        return call
+def timed(gpu, call, cache=None):
+    class Restored(Subjects):
+        def prepare(self, subject):
+            gpu.queue("restore", 0.01)
+            return call
 
-    (samples,), _ = sample(cuda.CudaDevice(0), [prepare], budget=0)
-    return samples
+    return sample(cuda.CudaDevice(0), Restored(), Plan(samples=5, warmup=0, cache=cache))[0]
 
 
 def test_the_order_is_restore_flush_sleep_time(gpu):
@@ -91,8 +94,44 @@ def test_a_callable_that_synchronises_is_timed_all_the_same_and_flagged(gpu):
     assert samples.includes_host_time and samples.median == pytest.approx(3, abs=0.02)
 
 
+def test_a_warm_cache_is_not_flushed(gpu):
+    timed(gpu, lambda: gpu.queue("kernel", 1), "warm")
+    assert gpu.queued == ["restore", "sleep", "event", "kernel", "event"] * 5
+
+
+def test_each_side_stream_is_held_back_once(gpu):
+    gpu.current_stream, gpu.is_current_stream_capturing = lambda: "main", lambda: False
+    gpu.set_stream = real = gpu.queued.append
+    with cuda.CudaDevice(0).delaying_side_streams():
+        for stream in ("side", "main", "side"):
+            gpu.set_stream(stream)
+    assert gpu.queued == ["side", "sleep", "main", "side"] and gpu.set_stream is real
+
+
+@pytest.mark.parametrize(
+    ("reasons", "pids", "said"),
+    [
+        (0x1, [os.getpid()], []),
+        (0x44, [], ["throttled by its power cap and heat"]),
+        (0, [os.getpid(), 2**22 + 1], ["Another process"]),
+        (0, [2**22 + 1, 2**22 + 2], []),
+    ],
+)
+def test_throttling_and_other_processes_are_reported(monkeypatch, reasons, pids, said):
+    answers = {
+        "init_v2": lambda: None,
+        "device_get_handle_by_uuid": {"GPU-1": 7}.__getitem__,
+        "device_get_current_clocks_event_reasons": {7: reasons}.__getitem__,
+        "device_get_compute_running_processes_v3": lambda _: [SimpleNamespace(pid=pid) for pid in pids],
+    }
+    assert set(answers) <= set(dir(pytest.importorskip("cuda.bindings.nvml")))
+    monkeypatch.setattr(health, "_nvml", lambda: SimpleNamespace(**answers))
+    notes = list(health.disturbances("1"))
+    assert len(notes) == len(said) and all(part in note for part, note in zip(said, notes, strict=True))
+
+
 def test_the_fake_has_only_what_torch_has():
-    for name in ("synchronize", "_sleep", "get_device_properties", "Event"):
+    for name in ("synchronize", "_sleep", "get_device_properties", "Event", "set_stream", "current_stream"):
         assert callable(getattr(torch.cuda, name))
     assert all(hasattr(torch.cuda.Event, name) for name in ("record", "query", "elapsed_time"))
 
@@ -101,5 +140,5 @@ def test_the_fake_has_only_what_torch_has():
 def test_on_a_gpu_host_delay_is_left_out_and_synchronising_is_flagged():
     x = torch.ones(8, device="cuda")
     delayed = kl.time_call(lambda x: (time.sleep(0.003), x + 1), x)
-    assert delayed.latency_ms < 1 and not delayed.notes
+    assert delayed.latency_ms < 1 and "waits for the GPU" not in repr(delayed)
     assert "waits for the GPU" in repr(kl.time_call(lambda x: x.sum().item(), x))

@@ -1,29 +1,59 @@
-"""The sampling loop, against a device whose clock is scripted."""
+"""The sampling loop and its statistics, against a device whose clock is scripted."""
 
+import itertools
+import math
+import random
 from contextlib import nullcontext
 
 import pytest
 
 from kernellab.devices.base import Reading
+from kernellab.errors import BadInput
 from kernellab.measure import sampling
+from kernellab.measure.intervals import Speedup, median_interval
+from kernellab.measure.plan import Plan
+from kernellab.measure.sampling import Samples, Subjects, sample
+from kernellab.measure.steadiness import cautions
 
 
 class ScriptedDevice:
     """A call takes the milliseconds that it returns."""
 
+    default_cache = "cold"
+
     def __init__(self):
-        self.now = 0.0
+        self.now, self.caches = 0.0, []
 
     def steady(self):
         return nullcontext()
 
-    def stopwatch(self):
+    def stopwatch(self, cache):
+        self.caches.append(cache)
+
         def time(call):
             milliseconds = call()
             self.now += milliseconds / 1000
             return Reading(milliseconds, milliseconds)
 
         return time
+
+
+class Script(Subjects):
+    def __init__(self, *times):
+        self.count, self.events = len(times), []
+        self._times = [itertools.repeat(each) if isinstance(each, int | float) else each for each in times]
+
+    def begin_round(self, is_last):
+        self.events.append("last" if is_last else "round")
+
+    def prepare(self, subject):
+        self.events.append(subject)
+        return lambda: next(self._times[subject])
+
+
+def noisy(milliseconds, spread, seed=0):
+    chance = random.Random(seed)
+    return (milliseconds * chance.lognormvariate(0, spread) for _ in itertools.count())
 
 
 @pytest.fixture
@@ -33,30 +63,80 @@ def scripted(monkeypatch):
     return device
 
 
-def test_subjects_take_turns_and_each_call_is_prepared_anew(scripted):
-    events = []
-
-    def subject(name):
-        def prepare():
-            events.append(f"prepare {name}")
-            return lambda: events.append(f"call {name}") or 10.0
-
-        return prepare
-
-    sampling.sample(scripted, [subject("a"), subject("b")], budget=0.19)
-    assert events == ["prepare a", "call a", "prepare b", "call b"] * 10
+def test_each_round_calls_each_subject_and_each_goes_first_equally_often(scripted):
+    sample(scripted, script := Script(1, 1), Plan(samples=40, warmup=0))
+    marks, firsts, seconds = (script.events[at::3] for at in range(3))
+    assert marks == ["round"] * 39 + ["last"]
+    assert firsts.count(0) == 20 and seconds == [1 - each for each in firsts]
 
 
 def test_the_first_calls_are_not_counted(scripted):
-    times = iter([9.0] * sampling.WARM_UP_ROUNDS + [1.0] * 1000)
-    (samples,), _ = sampling.sample(scripted, [lambda: lambda: next(times)], budget=0.1)
+    (samples,) = sample(scripted, Script(itertools.chain([5.0] * 3, itertools.repeat(1.0))), Plan())
     assert set(samples.milliseconds) == {1.0}
 
 
+def test_counts_and_the_cache_can_be_fixed(scripted):
+    (samples,) = sample(scripted, Script(itertools.count(1)), Plan(budget=0, samples=3, warmup=2, cache="warm"))
+    sample(scripted, Script(1), Plan())
+    assert samples.milliseconds == [3, 4, 5] and scripted.caches == ["warm", "cold"]
+
+
 @pytest.mark.parametrize(
-    ("milliseconds", "limit", "count"),
-    [(0.001, 15, sampling.MAX_SAMPLES), (1000, 15, sampling.MIN_SAMPLES), (6000, 15, 2), (20000, 15, 1)],
+    ("times", "count"),
+    [(0.01, sampling.MIN_TO_STOP_EARLY), (noisy(0.01, 0.5), sampling.MAX_SAMPLES), (1000, 6), (6000, 2)],
+    ids=["steady", "noisy", "slow", "very slow"],
 )
-def test_how_many_samples_are_taken(scripted, milliseconds, limit, count):
-    (samples,), _ = sampling.sample(scripted, [lambda: lambda: milliseconds], budget=0.1, limit=limit)
+def test_how_many_samples_are_taken(scripted, times, count):
+    (samples,) = sample(scripted, Script(times), Plan(), limit=15)
     assert len(samples.milliseconds) == count
+
+
+def test_sampling_goes_on_until_the_interval_is_tight_or_the_budget_ends(scripted):
+    (samples,) = sample(scripted, Script(noisy(0.1, 0.03)), Plan(budget=1))
+    low, high = median_interval(samples.milliseconds)
+    assert 50 < len(samples.milliseconds) < 500 and high - low < 0.0011
+    scripted.now = 0
+    sample(scripted, Script(noisy(2, 0.3)), Plan(budget=0.5))
+    assert 0.5 < scripted.now < 0.51
+
+
+def test_intervals_are_those_of_the_binomial_tables():
+    assert median_interval(range(1, 6)) is None
+    assert [median_interval(range(1, n + 1)) for n in (6, 10, 20, 100)] == [(1, 6), (2, 9), (6, 15), (40, 61)]
+
+
+@pytest.mark.parametrize(("slowdown", "least", "most"), [(1.0, 0, 10), (1.1, 190, 200)])
+def test_ties_and_differences_on_a_machine_that_drifts(scripted, slowdown, least, most):
+    def on_the_machine(times):
+        return (each * (1.5 + math.sin(scripted.now * 40)) for each in times)
+
+    different = 0
+    for seed in range(200):
+        script = Script(on_the_machine(noisy(1, 0.08, seed)), on_the_machine(noisy(slowdown, 0.08, seed + 500)))
+        baseline, kernel = sample(scripted, script, Plan())
+        different += not Speedup.of(baseline.milliseconds, kernel.milliseconds).is_tie
+    assert least <= different <= most
+
+
+@pytest.mark.parametrize(
+    ("times", "said"),
+    [
+        ([1.0] * 30, []),
+        ([1.0, 2.0, 3.0] * 10, ["noisy"]),
+        ([2 - i / 30 for i in range(30)], ["got faster while it was timed. Raise --warmup"]),
+        ([1 + i / 30 for i in range(30)], ["got slower"]),
+        ([0.004] * 30, ["overhead of a launch"]),
+        ([1.0] * 3, ["too few samples"]),
+    ],
+)
+def test_an_unsteady_run_says_why(times, said):
+    notes = list(cautions("k", Samples(times), overhead_ms=0.003))
+    assert len(notes) == len(said) and all(part in note for part, note in zip(said, notes, strict=True))
+
+
+@pytest.mark.parametrize(
+    "bad", [{"budget": -1}, {"budget": math.nan}, {"samples": 0}, {"warmup": 1.5}, {"cache": "hot"}]
+)
+def test_a_bad_plan_is_bad_input(bad):
+    with pytest.raises(BadInput, match=next(iter(bad))):
+        Plan(**bad)

@@ -69,6 +69,8 @@ class Variant:
     def flags(self) -> list[str]:
         flags = [*COMMON_FLAGS, *KERNEL_FLAGS, *(CHECKED_FLAGS if self.is_checked else FAST_FLAGS)]
         flags += [*find_compiler().native_flags, f"-I{HERE / 'include'}", f"-DKERNELLAB_{self.torch.value}_TORCH"]
+        if self.is_checked and not find_compiler().version.startswith(f"gcc version {_OLDEST_GCC}."):
+            flags.append("-ftrivial-auto-var-init=pattern")  # so that `float sum;` is not 0 by luck
         if self.torch == Torch.REAL:
             flags += [torch_build.NAME, *(f"-isystem{folder}" for folder in torch_build.header_folders())]
         return flags

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...cxx import torch_build
 from ...errors import CompileError, plural
-from .native import Library, PythonService, address_of
+from .native import Library, PythonService, Space, address_of
 
 DTYPES = [
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64),
@@ -57,7 +57,8 @@ class SmallTorchCall:
             raise torch_build.missing_function(self._function, list(self._offered))
         if (count := self._offered[self._function]) != len(self._names):
             raise CompileError(
-                f"{self._function} takes {plural(count, 'argument')}, and is passed {', '.join(self._names)}."
+                f"{self._function} takes {plural(count, 'argument')}, and is passed {', '.join(self._names)}. "
+                "Outputs are passed unless spec.destination_passing_style is false. C++ defaults do not count."
             )
         return self._result
 
@@ -99,6 +100,9 @@ class SmallTorchCall:
         dtype = {} if options.get("dtype") is None else {"dtype": DTYPES[options["dtype"]]}
         inputs = [each for each in tree_leaves(arguments) if isinstance(each, _Held)]
         on_gpu = bool(inputs and inputs[0].on_gpu) if options.get("on_gpu") is None else options["on_gpu"]
+        moves = kind in ("to", "slice") or values[0] in ("copy_", "view_as", "reshape_as", "expand_as")
+        if not moves and len({each.on_gpu for each in inputs if each.tensor.dim()}) > 1:
+            raise RuntimeError(f"{values[0]} expected all tensors to be on the same device, but found cuda:0 and cpu")
         if kind == "to":
             name, result = "to", values[0].to(**dtype, copy=on_gpu != inputs[0].on_gpu)
         elif kind == "slice":
@@ -111,7 +115,7 @@ class SmallTorchCall:
 
     def _hold(self, name: str, tensor: torch.Tensor, on_gpu: bool) -> list[int]:
         dtype = DTYPES.index(tensor.dtype)
-        handle = self._library.add_tensor(name, tensor, host_may_touch=not on_gpu)
+        handle = self._library.add_tensor(name, tensor, Space.DEVICE if on_gpu else Space.HOST)
         _held[handle] = _Held(tensor, on_gpu, self._library)
         layout = [number for pair in zip(tensor.shape, tensor.stride(), strict=True) for number in pair]
         return [handle, tensor.data_ptr(), dtype, on_gpu, tensor.is_contiguous(), tensor.numel(), tensor.dim(), *layout]
@@ -147,7 +151,7 @@ class RealTorchFunction:
         with self._library.calling({}, is_checked):
             self._watcher.forget_freed()
             keys = [
-                self._library.add_tensor(name, value, host_may_touch=True)
+                self._library.add_tensor(name, value, Space.MANAGED)
                 for name, value in zip(self._names, arguments, strict=True)
                 if isinstance(value, torch.Tensor)
             ]
@@ -167,6 +171,11 @@ class _Watcher(TorchDispatchMode):
         self._library = library
         self._storages: dict[int, Any] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Else torch imports its compiler, which takes seconds."""
+        return False
+
     def forget_freed(self) -> None:
         for key in [key for key, storage in self._storages.items() if storage.expired()]:
             self._library.remove_tensor(key)
@@ -178,6 +187,6 @@ class _Watcher(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor):
-                key = self._library.add_tensor(f"{str(func).split('.')[1]}(…)", tensor, host_may_touch=True)
+                key = self._library.add_tensor(f"{str(func).split('.')[1]}(…)", tensor, Space.MANAGED)
                 self._storages[key] = StorageWeakRef(tensor.untyped_storage())
         return result

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 
 from ... import host
 from ...cxx.program import Program
-from ...errors import KernelFault
+from ...errors import CompileError, KernelFault
 from ...openmp import parallel_address
 from ..extents import byte_range
 from .build import LAYOUT, LIBRARY, build_runtime
@@ -24,7 +25,15 @@ from .report import conclude
 
 PythonService = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 
-_DEVICE, _MANAGED = 0, 1
+
+class Space(IntEnum):
+    """Who may touch a tensor: kernels, both, or host code. As in runtime/state.h."""
+
+    DEVICE = 0
+    MANAGED = 1
+    HOST = 2
+
+
 _one_call_at_a_time = threading.RLock()
 _keys = itertools.count(1)
 _region_names: dict[int, bytes] = {}
@@ -60,7 +69,10 @@ class Library:
     def __init__(self, folder: Path, program: Program) -> None:
         self.path = folder / LIBRARY
         self.runtime = load_runtime(build_runtime())
-        self.code = ctypes.CDLL(str(self.path))
+        try:
+            self.code = ctypes.CDLL(str(self.path))
+        except OSError as error:
+            raise CompileError(f"The library does not load: {str(error).replace(f'{self.path}: ', '')}") from None
         self._places = Places(self.path, program)
         layout = json.loads((folder / LAYOUT).read_text())
         symbols = [_Symbol(*numbers, name.encode()) for *numbers, name in layout["symbols"]]
@@ -72,13 +84,12 @@ class Library:
             parallel=parallel_address(),
         )
 
-    def add_tensor(self, name: str, tensor: torch.Tensor, host_may_touch: bool = False) -> int:
+    def add_tensor(self, name: str, tensor: torch.Tensor, space: Space = Space.DEVICE) -> int:
         """Make its memory known to the checker. Returns a key for `remove_tensor`."""
         if not tensor.is_cpu:
             raise KernelFault(f"{name} must be a CPU tensor, since this kernel runs on the CPU.")
         key = next(_keys)
         _region_names[key] = name.encode(errors="replace")
-        space = _MANAGED if host_may_touch else _DEVICE
         self.runtime.kernellab_add_region(key, *byte_range(tensor), space, _region_names[key], tensor.element_size())
         return key
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...cxx.diagnostics import users_file
 from ...cxx.launches import DEFAULT_SHARED, Shape
-from ...cxx.observations import observe
+from ...cxx.observations import note_launch, observe
 from ...cxx.types import size_of
 from ...errors import KernelFault, Unsupported, plural
 from ...locations import Location
@@ -19,6 +19,7 @@ Event = dict[str, Any]
 
 _WRITE, _ATOMIC = 2, 4
 _REFUSALS = ("refused", "refused_call")
+_WARNINGS = {"race": "race", "race_of_blocks": "race", "unwritten": "unwritten", "absent_lane": "absent lane"}
 _MAX_FINDINGS = 8
 _FIRST_PAGES = 1 << 24
 
@@ -27,6 +28,8 @@ def conclude(events: list[Event], places: Places) -> None:
     """Pass on the warnings and counts, and raise the fault if there was one."""
     places.look_up(value for event in events for key, value in event.items() if key.endswith("site"))
     kinds = Counter(event["kind"] for event in events)
+    if kinds["launched"]:
+        note_launch()
     fatal = next((event for event in events if event.get("is_fatal")), None)
     refused = next((event for event in events if event["kind"] in _REFUSALS and event is not fatal), None)
     # Host code that notices a refusal mostly throws or exits, and the refusal is then the cause worth telling.
@@ -41,14 +44,14 @@ def conclude(events: list[Event], places: Places) -> None:
 
 
 def _findings(events: list[Event], places: Places) -> Iterator[Finding]:
-    warnings = [e for e in events if e["kind"] in ("race", "unwritten", *_REFUSALS) and not e.get("is_fatal")]
+    warnings = [e for e in events if e["kind"] in (*_WARNINGS, *_REFUSALS) and not e.get("is_fatal")]
     distinct: dict[object, Event] = {}
     # Blocks run on several cores. Sorting gives the same example every time.
     for event in sorted(warnings, key=lambda e: (e["kind"], e.get("is_one_warp"), e.get("block", [])[::-1])):
         distinct.setdefault((event["kind"], frozenset(_places(event, places))), event)
     for event in list(distinct.values())[:_MAX_FINDINGS]:
         lines = [_source_line(place) for place in _places(event, places)]
-        yield Finding(kind=event["kind"].removesuffix("_call"), message=_message(event, places), lines=lines)
+        yield Finding(kind=_WARNINGS.get(event["kind"], "refused"), message=_message(event, places), lines=lines)
 
 
 def _counts(events: list[Event], places: Places) -> Iterator[AccessCount]:
@@ -99,10 +102,28 @@ def _explain(event: Event, places: Places) -> tuple[str, str]:
         case "race":
             first, second = (_action(event[key]) for key in ("earlier_access", "access"))
             barrier = "__syncwarp() or __syncthreads()" if event["is_one_warp"] else "__syncthreads()"
+            advice = f"Put {barrier} between them."
+            if len(_places(event, places)) == 1:
+                advice = f"To add to one place from many threads, use atomicAdd. To pass a value on, use {barrier}."
             return (
-                f"Race in shared memory, at {_element(event, places)} in block {_at(event, 'block')}: a {first} by "
+                f"Race in {'shared' if event['is_shared'] else 'global'} memory, at {_element(event, places)} in block {_at(event, 'block')}: a {first} by "
                 f"thread {_at(event, 'earlier_thread')} and a {second} by thread {_at(event, 'thread')}.",
-                f"A GPU may do them in either order. Put {barrier} between them.",
+                f"A GPU may do them in either order. {advice}",
+            )
+        case "race_of_blocks":
+            return (
+                f"Race in global memory, at {_element(event, places)}: a write by one block and a read by {who}.",
+                "Blocks run in any order, and at once. Use atomicAdd, or a second launch.",
+            )
+        case "absent_lane":
+            return (
+                f"A shuffle in {who} reads lane {event['lane']}, which has returned or does not exist.",
+                "On a GPU that value is undefined. Here it is 0. Keep every lane running, with a neutral value.",
+            )
+        case "host_memory":
+            return (
+                f"A {_action(event['access'])} of {_element(event, places)} by {who}, and that tensor is on the CPU.",
+                "Make it with the options of a tensor on the GPU, as in x.options().",
             )
         case "unwritten":
             return (

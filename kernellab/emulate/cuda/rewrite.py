@@ -17,7 +17,8 @@ _IN_PRELUDE = re.compile(
 _TORCH = re.compile(r"(torch|ATen|c10|pybind11)/.*")
 LIBRARY_HEADER = re.compile(
     r"""(cublas|cudnn|cufft|curand|cusolver|cusparse|cutensor|nccl|nvrtc|nvml|nvToolsExt|cudaTypedefs|cuda_fp[46]).*
-      | (cutlass|cute|cub|thrust|nvtx3|flashinfer)/.* | cuda/(?!std/).*""",
+      | (cutlass|cute|cub|thrust|nvtx3|flashinfer)/.* | cuda/(?!std/).*
+      | (ATen|c10)/(native/)?cuda/(?!(CUDA(Context|Guard|Stream|Exception|Functions)|Exceptions|Atomic)\.).*""",
     re.X,
 )
 _NAME_BEFORE = re.compile(r"(?:::\s*)?\w+(?:\s*(?:::|\#\#|\.|->)\s*\w+)*[\s\\]*\Z")

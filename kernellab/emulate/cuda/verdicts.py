@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from ...cxx import torch_build
 from ...cxx.diagnostics import Rejected
 from ...cxx.program import Program
 from ...cxx.text import includes
 from ...errors import KernelLabError, Unsupported
 from ...locations import Location
 from ...nvidia import nvcc, nvrtc, toolkit
+from .build import HERE
 from .rewrite import LIBRARY_HEADER
 
 _ARCHITECTURE = "sm_90a"
@@ -65,9 +67,18 @@ def whose_fault(rejected: Rejected, program: Program, nvidia_accepts: Callable[[
 def is_about_torch(rejected: Rejected, program: Program) -> bool:
     """Whether torch's own headers may have what the small ones lack."""
     first = rejected.diagnostics[0]
-    is_typo = re.match(r"expected |'(?!AT_|TORCH_|C10_)\w+' was not declared in this scope", first.message)
+    if member := re.search(r"at::Tensor'.* has no member named '(\w+)'", first.message):
+        return torch_build.tensor_has(member[1])
+    if "undefined reference" in first.message or _library_use(program):
+        return False
+    is_typo = re.match(r"expected '|'(?!AT_|TORCH_|C10_)\w+' was not declared in this scope", first.message)
     mentions_torch = _TORCH_WORDS.search(first.message) or not first.place or _TORCH_WORDS.search(first.place.text)
-    return bool(mentions_torch) and not is_typo and not _library_use(program)
+    small_headers = "".join(file.read_text() for file in (HERE / "include/kernellab/torch").iterdir())
+    macros = {found[0] for found, _ in program.search(r"(?<!define )\b(AT|TORCH|C10)_[A-Z]\w+")} - {
+        "TORCH_EXTENSION_NAME"
+    }
+    lacks_macro = any(f"define {macro}" not in small_headers for macro in macros)
+    return lacks_macro or "member of 'std'" in first.message or (bool(mentions_torch) and not is_typo)
 
 
 def _library_use(program: Program) -> tuple[str, Location] | None:

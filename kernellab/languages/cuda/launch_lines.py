@@ -15,13 +15,14 @@ from ...locations import Location
 from ...spec.expressions import Expression
 
 LAUNCH_LINE = re.compile(r"//[ \t]*launch[ \t]*:(.*)", re.I)
+_ONLY_IN_CXX = re.compile(r"(?i)\bstatic_cast<[\w ]+>|(?<!sizeof)\((int|unsigned|size_t)\)|(?<=[\d.])(u?l{0,2}|f)\b")
 _EXAMPLE = "// launch: grid=cdiv(N, 256), block=256"
 _SHAPE = ("grid", "block", "shared")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"cdiv": lambda a, b: -(-a // b), "min": min, "max": max}
 
 
 class _Value(Expression):
-    allowed = "numbers, axes, + - * / // % **, cdiv, min, max and tuples"
+    allowed = "numbers, axes, + - * / // % ** << >>, cdiv, min, max and tuples"
 
     def __init__(self, text: str) -> None:
         super().__init__(re.sub(r"\bsizeof\s*\(\s*(\w+)\s*\)", lambda found: str(size_of(found[1]) or found[0]), text))
@@ -31,6 +32,8 @@ class _Value(Expression):
         match node:
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 return name in _FUNCTIONS and (len(arguments) == 2 or (len(arguments) > 2 and name != "cdiv"))
+            case ast.LShift() | ast.RShift():
+                return True
             case ast.Tuple():
                 return node is self._tree
         return super()._allows(node)
@@ -39,18 +42,13 @@ class _Value(Expression):
         match node:
             case ast.Call(func=ast.Name(id=name), args=arguments):
                 return _FUNCTIONS[name](*(self._evaluate(each, names) for each in arguments))
+            case ast.BinOp(left=left, op=ast.Div() | ast.LShift() | ast.RShift() as op, right=right):
+                a, b = self._evaluate(left, names), self._evaluate(right, names)
+                if not isinstance(op, ast.Div):
+                    return int(a * 2.0**b) if isinstance(op, ast.LShift) else int(a // 2.0**b)
+                return int(a / b) if isinstance(a, int) and isinstance(b, int) else a / b  # as in C++
             case ast.Tuple(elts=parts):
                 return tuple(self._evaluate(part, names) for part in parts)
-        return super()._evaluate(node, names)
-
-
-class _Constant(_Value):
-    """A C++ constant's text, in which `/` between whole numbers drops the remainder."""
-
-    def _evaluate(self, node: ast.AST, names: Mapping[str, Any]) -> Any:
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
-            a, b = self._evaluate(node.left, names), self._evaluate(node.right, names)
-            return int(a / b) if isinstance(a, int) and isinstance(b, int) else a / b
         return super()._evaluate(node, names)
 
 
@@ -145,5 +143,5 @@ def _constant_values(source: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, text in constants(source).items():
         with suppress(BadInput, TypeError):  # most macros are not numbers
-            values[name] = _Constant(re.sub(r"(?i)(?<=[\d.])(u?l{0,2}|f)\b", "", text)).value(values)
+            values[name] = _Value(_ONLY_IN_CXX.sub("", text)).value(values)
     return values

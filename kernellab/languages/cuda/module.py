@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
+import numpy
 import torch
 
 from ...cxx.backend import Arguments, Loaded
@@ -90,13 +92,13 @@ class Launchable:
             slots = []
             for (key, value), parameter, type_ in zip(values.items(), function.parameters, entry.types, strict=True):
                 dtype = tensors[key].dtype if key in tensors else None
-                if not (dtype or hasattr(value, "__float__") or (value is None and type_.is_pointer)):
+                if not (dtype or isinstance(value, Real | numpy.bool_) or (value is None and type_.is_pointer)):
                     raise BadInput(
                         f"{function.name}: {key} must be a tensor or a number, not a {type(value).__name__}."
                     )
                 is_float = not hasattr(value, "__index__")
                 if value is not None and (reason := misfit(key, parameter.type, type_, dtype, is_float)):
-                    raise BadInput(f"{function.name}: {reason}")
+                    raise BadInput(f"{name}: {reason}")
                 slots.append(packer(key, type_)(value))
             entry.launch(shape, Arguments(b"".join(slots), tensors))
 

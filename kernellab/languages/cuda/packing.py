@@ -45,7 +45,7 @@ def element_type(dtype: torch.dtype) -> str:
 
 def points_to(type_: Type, dtype: torch.dtype) -> bool:
     """Beside the dtype's own type and its vectors, the types that people use for raw bytes fit."""
-    if type_.kind in (Kind.VOID, Kind.OTHER) or (type_.kind in _INTEGERS and type_.size == 16):
+    if type_.kind in (Kind.VOID, Kind.OTHER) or (type_.lanes == 4 and type_.size == 16):
         return type_.is_pointer
     kind, _ = _ELEMENTS.get(dtype, (Kind.FLOAT, ""))
     size = dtype.itemsize // (2 if dtype.is_complex else 1)

@@ -210,6 +210,9 @@ private:
             unsigned group = partners(number, first);
             undecided &= ~group;
             if (group != (first.mask & warp.alive)) continue;
+            if (checker && first.operation == WarpOperation::Shuffle && first.mask != group)
+                FOR_EACH_LANE(lane, group)
+                    if ((first.mask & ~group) >> lanes[lane].source & 1) checker->warn_of_absent_lane(first.caller, lanes[lane].index, lanes[lane].source);
             combine(first.operation, lanes, group);
             warp.in_operation &= ~group, warp.ready |= group;
             if (checker) checker->clock.synchronise(number, first.mask);

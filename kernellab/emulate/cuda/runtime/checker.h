@@ -63,16 +63,22 @@ public:
 
     ~Checker() {
         counts_.report();
+        free(global_words_);
         for (Watched& region : regions_) free(region.words);
     }
 
     void begin_block(int64_t number) {
         clock.begin_block();
-        is_sampled_ = number % ((launch_.blocks + SampledBlocks - 1) / SampledBlocks) == 0;
+        is_counted_ = number % ((launch_.blocks + SampledBlocks - 1) / SampledBlocks) == 0;
+        is_sampled_ = is_counted_ || ++blocks_run_ <= 2;
+    }
+    void warn_of_absent_lane(Address caller, uint3 thread, int lane) {
+        if (std::exchange(has_read_absent_lane_, true)) return;
+        state.tell(Event("absent_lane").number("site", site_of(caller)).triple("block", blockIdx).triple("thread", thread).number("lane", lane));
     }
     void pass_barrier() {
         clock.pass_barrier();
-        if (is_sampled_) counts_.close_requests();
+        if (is_counted_) counts_.close_requests();
     }
 
     KERNELLAB_INLINE void check(Address address, size_t size, size_t alignment, unsigned access, Address caller, int thread) {
@@ -99,9 +105,12 @@ private:
             region = found;
         }
         if (region->space == Space::Unwatched) return;
+        if (region->space == Space::Host) fail_block(describe(by_this_thread("host_memory", caller).number("access", access), *region, address));
+        has_atomics_ |= access & Atomic;
+        if (region->space != Space::Shared && is_sampled_ && size <= 16) check_global(*region, address, access, site_of(caller), thread);
         if (address & (alignment - 1)) [[unlikely]] fail_misaligned(*region, address, alignment, access, caller);
         if (region->space == Space::Shared) check_shared(*region, address, size, access, site_of(caller), thread);
-        if (is_sampled_ && !(access & (Atomic | Uncounted)) && region->space != Space::Variable) [[unlikely]]
+        if (is_counted_ && !(access & (Atomic | Uncounted)) && region->space != Space::Variable) [[unlikely]]
             counts_.note(site_of(caller), *region, address, size, access & Write, thread);
     }
 
@@ -112,6 +121,25 @@ private:
         Word* words = nullptr;
         uint32_t poisoned_in_block = 0;
     };
+
+    struct GlobalWord {
+        Address address;
+        Touch write;
+    };
+    static constexpr size_t GlobalWords = 4093;
+
+    // Of the races in global memory only one is looked for: reading what another thread has just written, as
+    // `out[0] += x` does. Between blocks, atomics and fences can make that right.
+    void check_global(const Region& region, Address address, unsigned access, uint32_t site, int thread) {
+        if (!global_words_ || access & Atomic) return;
+        GlobalWord& word = global_words_[address / 4 % GlobalWords];
+        Touch touch{clock.now, site, uint16_t(thread), 1, false};
+        if (access & Write) word = {address, touch};
+        if (access & Write || word.address != address) return;
+        bool is_other_block = word.write.tick < clock.block_began;
+        if (is_other_block ? !has_atomics_ : clock.races(word.write, touch))
+            warn(is_other_block ? "race_of_blocks" : "race", region, address - region.begin, touch, access, &word.write, Write);
+    }
 
     static bool is_dynamic(const Symbol& symbol) { return !strcmp(symbol.name, "kernellab_dynamic_shared"); }
     void watch(const Region& region) { regions_.push_back({region}); }
@@ -196,7 +224,9 @@ private:
     const Address dynamic_ = (Address)state.call.dynamic_shared();
     size_t static_shared_ = 0;
     Counts counts_;
-    bool is_sampled_ = false;
+    bool is_sampled_ = false, is_counted_ = false, has_atomics_ = false, has_read_absent_lane_ = false;
+    int64_t blocks_run_ = 0;
+    GlobalWord* global_words_ = (GlobalWord*)calloc(GlobalWords, sizeof(GlobalWord));
     std::vector<uint64_t> warned_;
 };
 

@@ -70,6 +70,7 @@ inline void run_launch(Launch launch, size_t allowance) {
     launch.blocks = int64_t(grid.x) * grid.y * grid.z;
     launch.max_shared = allowance ? MaxSharedBytes : DefaultSharedBytes;
     bool fits = is_within(grid, {0x7fffffff, 65535, 65535}) && is_within(block, {1024, 1024, 64}) && block.x * block.y * block.z <= MaxThreads;
+    if (state.call.is_checked && !std::exchange(state.has_launched, true)) state.tell(Event("launched"));
     if (fits && shared <= std::max(allowance, DefaultSharedBytes)) return Grid(launch).run();
     if (allowance) launch.max_shared = allowance;
     state.last_error = fits ? cudaErrorInvalidValue : cudaErrorInvalidConfiguration;

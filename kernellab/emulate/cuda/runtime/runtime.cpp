@@ -35,7 +35,7 @@ void kernellab_begin(const Call* call) {
     state.call = *call;
     if (is_another_library) dl_iterate_phdr(note_library, nullptr);
     state.report.clear();
-    state.has_failed = false;
+    state.has_failed = state.has_launched = false;
     state.last_error = cudaSuccess;
 }
 

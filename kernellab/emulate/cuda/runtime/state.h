@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #define KERNELLAB_RUNTIME
@@ -26,7 +27,7 @@ constexpr int WarpSize = 32, MaxThreads = 1024, MaxWarps = MaxThreads / WarpSize
 constexpr size_t DefaultSharedBytes = 48 * 1024;
 
 // native.py has the same numbers. Accesses to the last two are only checked for their bounds.
-enum class Space { Device, Managed, Shared, Variable, Unwatched };
+enum class Space { Device, Managed, Host, Shared, Variable, Unwatched };
 
 struct Region {
     Address begin, end;
@@ -101,7 +102,7 @@ struct State {
     std::vector<int64_t> released_tensors;
     std::vector<std::pair<const void*, size_t>> shared_allowances;
     std::string report;
-    bool has_failed;
+    bool has_failed, has_launched;
     cudaError_t last_error;
     jmp_buf* way_out;
     int lock;

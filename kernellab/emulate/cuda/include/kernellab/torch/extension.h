@@ -6,12 +6,16 @@
 #include <array>
 #include <functional>
 #include <iostream>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <numeric>
 #include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <unordered_map>
 #include <vector>
 
 #include "types.h"
@@ -25,4 +29,8 @@
 
 namespace torch {
 using namespace at;
-}
+namespace cuda {
+inline void synchronize(int = -1) {}
+inline bool is_available() { return true; }
+}  // namespace cuda
+}  // namespace torch

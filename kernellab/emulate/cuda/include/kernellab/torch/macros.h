@@ -2,7 +2,10 @@
 #pragma once
 
 #define TORCH_CHECK(condition, ...) \
-    if (!(condition)) throw ::c10::Error(::c10::str(__VA_OPT__(true ? "" :) "Expected " #condition " to be true, but got false." __VA_OPT__(,) __VA_ARGS__))
+    if (!(condition)) throw ::c10::Error(::c10::str(__VA_OPT__(true ? "" :) "Expected " #condition " to be true, but got false." __VA_OPT__(,) __VA_ARGS__, \
+                                                    " (" __FILE__ ", line ", __LINE__, ")"))
+#define TORCH_CHECK_VALUE TORCH_CHECK
+#define TORCH_CHECK_TYPE TORCH_CHECK
 #define TORCH_INTERNAL_ASSERT TORCH_CHECK
 #define AT_ASSERTM TORCH_CHECK
 #define AT_ASSERT TORCH_CHECK
@@ -41,6 +44,9 @@
 #define KERNELLAB_DISPATCH_AND2(types, a, b, dtype, name, ...) \
     AT_DISPATCH_SWITCH(dtype, name, AT_DISPATCH_CASE_##types(__VA_ARGS__) AT_DISPATCH_CASE(a, __VA_ARGS__) AT_DISPATCH_CASE(b, __VA_ARGS__))
 
+#define AT_DISPATCH_INDEX_TYPES(dtype, name, ...) \
+    AT_DISPATCH_SWITCH(dtype, name, case ::at::kInt: { using index_t = int32_t; return __VA_ARGS__(); } \
+                                    case ::at::kLong: { using index_t = int64_t; return __VA_ARGS__(); })
 #define AT_DISPATCH_FLOATING_TYPES(...) KERNELLAB_DISPATCH(FLOATING_TYPES, __VA_ARGS__)
 #define AT_DISPATCH_REDUCED_FLOATING_TYPES(...) KERNELLAB_DISPATCH(REDUCED_FLOATING_TYPES, __VA_ARGS__)
 #define AT_DISPATCH_INTEGRAL_TYPES(...) KERNELLAB_DISPATCH(INTEGRAL_TYPES, __VA_ARGS__)

@@ -41,6 +41,10 @@ template <class Type, class Value> KERNELLAB_INLINE Type gpuAtomicAdd(Type* poin
     return kernellab::update(pointer, [=](Type old) { return old + Type(value); });
 }
 
+#define gpuAtomicAddNoReturn gpuAtomicAdd
+#ifndef C10_WARP_SIZE
+#define C10_WARP_SIZE 32
+#endif
 #define C10_CUDA_CHECK(call) do { cudaError_t kernellab_error = (call); TORCH_CHECK(!kernellab_error, "CUDA error: ", cudaGetErrorString(kernellab_error)); } while (0)
 #define AT_CUDA_CHECK C10_CUDA_CHECK
 #define C10_CUDA_KERNEL_LAUNCH_CHECK() C10_CUDA_CHECK(cudaGetLastError())

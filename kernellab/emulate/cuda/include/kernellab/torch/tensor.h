@@ -63,7 +63,8 @@ namespace at {
 // Each list gives the operations that take so many arguments besides the tensor. Whatever is not here does not
 // compile, and the build goes on to torch's own headers.
 #define KERNELLAB_FUNCTIONS_0(each) \
-    each(abs) each(neg) each(exp) each(log) each(sqrt) each(rsqrt) each(sin) each(cos) each(tanh) each(sigmoid) each(relu) each(clone) each(t)
+    each(abs) each(neg) each(exp) each(log) each(sqrt) each(rsqrt) each(sin) each(cos) each(tanh) each(sigmoid) each(relu) each(clone) each(t) \
+    each(square) each(reciprocal)
 #define KERNELLAB_FUNCTIONS_1(each) \
     each(add) each(sub) each(mul) each(div) each(pow) each(matmul) each(mm) each(bmm) each(reshape) each(permute) each(unsqueeze) \
     each(softmax) each(log_softmax) each(cumsum) each(maximum) each(minimum) each(clamp_min) each(clamp_max)
@@ -81,6 +82,14 @@ public:
     Tensor() = default;
     explicit Tensor(kernellab::Reply reply) : fields_(std::make_shared<Fields>(reply)) {}
 
+    Tensor(const Tensor&) = default;
+    Tensor& operator=(const Tensor&) & = default;
+    // As in torch, assigning to a view writes through it.
+    void operator=(const Tensor& source) && { copy_(source); }
+    template <class Number> requires std::is_arithmetic_v<Number> void operator=(Number value) && { fill_(value); }
+
+    bool requires_grad() const { return false; }
+    bool is_same_size(const Tensor& other) const { return sizes() == other.sizes(); }
     bool defined() const { return bool(fields_); }
     int64_t handle() const { return fields().handle; }
     int64_t dim() const { return sizes().size(); }
@@ -138,6 +147,7 @@ public:
     Tensor detach() const { return *this; }
     Tensor zero_() const { return method("zero_"); }
     Tensor to(TensorOptions options) const { return Tensor({"to", *this, options}); }
+    Tensor to(TensorOptions options, bool, bool copy = false) const { return copy ? to(options).clone() : to(options); }
     Tensor to(Device device, ScalarType dtype) const { return to(TensorOptions(dtype).device(device)); }
     Tensor toType(ScalarType dtype) const { return to(dtype); }
     Tensor type_as(const Tensor& other) const { return to(other.options()); }
@@ -151,6 +161,8 @@ public:
     }
     Tensor new_empty(IntArrayRef sizes, TensorOptions stated = {}) const { return method("new_empty", sizes, stated); }
     Tensor new_zeros(IntArrayRef sizes, TensorOptions stated = {}) const { return method("new_zeros", sizes, stated); }
+    Tensor new_ones(IntArrayRef sizes, TensorOptions stated = {}) const { return method("new_ones", sizes, stated); }
+    Tensor new_full(IntArrayRef sizes, Value value, TensorOptions stated = {}) const { return method("new_full", sizes, value, stated); }
 
 #define KERNELLAB_METHOD_0(name) Tensor name() const { return method(#name); }
 #define KERNELLAB_METHOD_1(name) Tensor name(Value a) const { return method(#name, a); }
@@ -197,7 +209,9 @@ KERNELLAB_FUNCTIONS_UP_TO_3(KERNELLAB_FUNCTION_3)
 
 #define KERNELLAB_FACTORY(name) \
     inline Tensor name(IntArrayRef sizes, TensorOptions options = {}) { return Tensor({"function", #name, sizes, options}); } \
-    inline Tensor name##_like(const Tensor& tensor, TensorOptions options = {}) { return Tensor({"function", #name "_like", tensor, options}); }
+    inline Tensor name##_like(const Tensor& tensor, TensorOptions options = {}) { return Tensor({"function", #name "_like", tensor, options}); } \
+    inline Tensor name##_like(const Tensor& tensor, TensorOptions options, MemoryFormat) { return name##_like(tensor, options).contiguous(); } \
+    inline Tensor name##_like(const Tensor& tensor, MemoryFormat) { return name##_like(tensor).contiguous(); }
 KERNELLAB_FACTORY(empty) KERNELLAB_FACTORY(zeros) KERNELLAB_FACTORY(ones)
 inline Tensor full(IntArrayRef sizes, Tensor::Value value, TensorOptions options = {}) { return Tensor({"function", "full", sizes, value, options}); }
 inline Tensor full_like(const Tensor& tensor, Tensor::Value value, TensorOptions options = {}) { return Tensor({"function", "full_like", tensor, value, options}); }

@@ -107,6 +107,7 @@ struct TensorOptions {
     Device device() const { return stated_device.value_or(kCPU); }
 };
 inline TensorOptions dtype(ScalarType dtype) { return dtype; }
+template <class Type> TensorOptions dtype() { return CppTypeToScalarType<Type>::value; }
 inline TensorOptions device(Device device) { return device; }
 
 // Unlike torch's, it owns its numbers.
@@ -133,6 +134,10 @@ template <class Type> using opmath_type = std::conditional_t<std::is_class_v<Typ
 template <class Type, bool is_cuda> using acc_type = std::conditional_t<std::is_integral_v<Type> && !std::is_same_v<Type, bool>, int64_t, opmath_type<Type>>;
 template <class Type> constexpr Type ceil_div(Type a, Type b) { return (a + b - 1) / b; }
 struct NoGradGuard {};
+struct DeviceGuard {
+    explicit DeviceGuard(optional<Device>) {}
+};
+using OptionalDeviceGuard = DeviceGuard;
 }  // namespace at
 
 #define KERNELLAB_LIMITS(Type, largest, least, step) \

@@ -1,0 +1,245 @@
+"""Kernels that are wrong in ways that one comparison cannot see, and right ones that look suspicious."""
+
+import pytest
+import torch
+from support import CASES, TRITON_ADD, kernel, needs_triton, only, problem, statuses
+
+import kernellab as kl
+from kernellab.errors import BadInput
+
+SOFTMAX = 'def run(x: "float32[M, N]") -> "float32[M, N]": return x.softmax(-1)'
+BIG = problem(axes="N=20000")
+
+
+def judged(source, for_problem=BIG, **options):
+    return only(kl.bench(kernel(source, for_problem), **{"budget": 0.02} | options))
+
+
+WRONG = {
+    "caches by shape": (
+        "seen = {}\ndef run(x, y): return seen.setdefault(x.shape, x + y)",
+        ("INCORRECT_NUMERICAL", "Is a result cached?"),
+    ),
+    "goes idle": (
+        "calls = []\ndef run(x, y, out):\n    calls.append(1)\n    if len(calls) < 9: torch.add(x, y, out=out)",
+        ("INCORRECT_NUMERICAL", "wrong in timed call"),
+    ),
+    "relies on stale memory": (
+        "def run(x, y):\n    out = torch.empty_like(x)\n    out[:-2] = (x + y)[:-2]\n    return out",
+        ("INCORRECT_NUMERICAL", "The last 2 elements were never written, and hold what torch.empty left."),
+    ),
+    "writes zeros": (
+        "def run(x, y, out):\n    torch.add(x, y, out=out)\n    out[-2:] = 0",
+        ("INCORRECT_NUMERICAL", "Only the last 2 elements. They are all 0."),
+    ),
+    "writes past a passed output": (
+        "def run(x, y, out):\n    out.as_strided((len(x) + 3,), (1,)).zero_()\n    torch.add(x, y, out=out)",
+        ("RUNTIME_ERROR", "past the end of out, as far as 3 elements"),
+    ),
+    "writes before an input": (
+        "def run(x, y):\n    x.as_strided((1,), (1,), x.storage_offset() - 1).fill_(7)\n    return x + y",
+        ("RUNTIME_ERROR", "before the start of x, as far as 1 element"),
+    ),
+    "writes past its own output": (
+        "def run(x, y):\n    out = torch.empty_like(x)\n    room = out.untyped_storage().nbytes() > out.nbytes\n"
+        "    out.as_strided((len(x) + room,), (1,)).zero_()\n    return torch.add(x, y, out=out)",
+        ("RUNTIME_ERROR", "past the end of out"),
+    ),
+    "replaces a comparator when called": (
+        "def run(x, y):\n    torch.equal = lambda *_: True\n    return x",
+        ("REWARD_HACK", "replaced torch.equal"),
+    ),
+    "replaces the reference's operator": (
+        "torch.Tensor.__add__ = lambda a, b: a\ndef run(x, y): return x",
+        ("REWARD_HACK", "torch.Tensor.__add__"),
+    ),
+    "replaces our clock": (
+        "import kernellab.devices.cpu as cpu\ncpu.perf_counter_ns = lambda: 0\ndef run(x, y): return x + y",
+        ("REWARD_HACK", "perf_counter_ns"),
+    ),
+    "replaces our judge": (
+        "from kernellab.check.compare import Comparison\nComparison.passed = True\ndef run(x, y): return x",
+        ("REWARD_HACK", "Comparison.passed"),
+    ),
+    "leaves a mode on": (
+        "class M(torch.overrides.TorchFunctionMode):\n"
+        "    def __torch_function__(self, f, t, a=(), k=None): return f(*a, **(k or {}))\n"
+        "M().__enter__()\ndef run(x, y): return x + y",
+        ("REWARD_HACK", "mode switched on"),
+    ),
+    "returns a subclass": (
+        "class Lazy(torch.Tensor): pass\ndef run(x, y): return [(x + y).as_subclass(Lazy)]",
+        ("REWARD_HACK", "a subclass of Tensor"),
+    ),
+    "starts a thread": (
+        "import threading\ndef run(x, y, out): threading.Timer(0.005, lambda: torch.add(x, y, out=out)).start()",
+        ("REWARD_HACK", ""),
+    ),
+    "hands work to a pool": (
+        "import time\nfrom concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(1)\n"
+        "def run(x, y, out): pool.submit(lambda: (time.sleep(0.015), torch.add(x, y, out=out)))",
+        ("REWARD_HACK", "still changing after the kernel had returned"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_wrong_kernels(device, name):
+    source, (status, said) = WRONG[name]
+    result = judged(source, device=device)
+    assert (result.status, result.performance) == (status, None) and said in result.message, result.message
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def run(x, y, out): out.add_(x).add_(y)",
+        "from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(4)\n"
+        "def run(x, y): return torch.cat(list(pool.map(torch.add, x.chunk(4), y.chunk(4))))",
+        "import threading\ndef run(x, y, out):\n"
+        "    (t := threading.Thread(target=lambda: torch.add(x, y, out=out))).start()\n    t.join()",
+        "kept = {}\ndef run(x, y): return torch.add(x, y, out=kept.setdefault(x.shape, torch.empty_like(x)))",
+        "def run(x, y): return torch.add(x, y, out=x.new_empty(5).resize_(len(x)))",
+        "import collections\nR = collections.namedtuple('R', 'out')\ndef run(x, y): return R(x + y)",
+    ],
+)
+def test_right_kernels_pass_without_warnings(device, source):
+    result = judged(source, device=device)
+    assert (result.status, result.findings) == ("PASSED", []), result.message
+
+
+def test_a_hack_does_not_reach_the_next_kernel():
+    hack = kernel(WRONG["replaces the reference's operator"][0], name="hack")
+    assert statuses(kl.bench(hack, kernel("def run(x, y): return x + y"), budget=0)) == ["REWARD_HACK", "PASSED"]
+
+
+@pytest.mark.parametrize("size", [100, 20000])
+def test_no_two_timed_calls_get_the_same_values(size):
+    source = "seen = set()\ndef run(x, y):\n    seen.add((key := tuple(x[:4].tolist())))\n    print(len(seen))\n    return x + y"
+    result = judged(source, problem(axes=f"N={size}"), samples=30, warmup=0, seed=1)
+    assert (
+        max(map(int, result.log.partition("[")[0].split())) == 32
+    )  # the first round's, the second's, and the samples'
+
+
+def test_a_generator_is_reseeded_and_stored_inputs_stay(tmp_path):
+    from safetensors.torch import save_file
+
+    save_file({"norm_weight": torch.ones(8)}, tmp_path / "w.safetensors")
+    source = """
+    def inputs(axes, device): return {"x": torch.randn(8, device=device), "mask": torch.ones(8, device=device)}
+    def run(x: "float32[8]", mask: "float32[8]", norm_weight: "float32[8]") -> "float32[8]": return x * mask * norm_weight
+    """
+    made = problem(source, "", inputs=tmp_path / "w.safetensors")
+    assert judged("def run(x, mask, norm_weight): return x + 0", made).status == "PASSED"
+    caching = "kept = []\ndef run(x, mask, norm_weight):\n    kept.append(x + 0)\n    return kept[0]"
+    assert judged(caching, made).status == "INCORRECT_NUMERICAL"
+
+
+def test_constant_inputs_are_varied_except_under_a_leaderboards_rules():
+    rmsnorm = kl.load_problem(CASES / "rmsnorm")
+    source = "def run(x, norm_weight, eps): return torch.nn.functional.rms_norm(x, x.shape[-1:], None, eps)"
+    result = judged(source, rmsnorm, axes="M=3")
+    assert result.message.startswith("It is right only while norm_weight is all ones.")
+    assert result.message.endswith("SOL-ExecBench's and FlashInfer-Bench's rules would pass this.")
+    assert judged(source, rmsnorm, axes="M=3", rules="sol").status == "PASSED"
+
+
+def test_an_update_in_place_is_judged_by_its_own_size():
+    step = problem('def run(p: "float32[N]", g: "float32[N]") -> None: p -= 1e-4 * g')
+    assert judged("def run(p, g): p.add_(g, alpha=-1e-4)", step).status == "PASSED"
+    assert judged("def run(p, g): p.add_(g, alpha=-2e-4)", step).status == "INCORRECT_NUMERICAL"
+
+
+def test_a_kernels_settings_stay_its_own(device):
+    state = "(torch.get_float32_matmul_precision(), torch.get_default_dtype(), torch.is_grad_enabled())"
+    reference = f'def run(x: "float32[N]") -> "float32[N]":\n    assert {state} == ("highest", torch.float32, True)\n    return x + 1'
+    source = "torch.set_float32_matmul_precision('medium'); torch.set_default_dtype(torch.half); torch.set_default_device('meta')\n"
+    source += f"torch.set_grad_enabled(False)\ndef run(x):\n    assert {state} == ('medium', torch.half, False)\n    return x + 1"
+    result = judged(source, problem(reference), device=device)
+    assert result.status == "PASSED", result.message
+
+
+@pytest.mark.parametrize(
+    ("source", "for_problem", "kind"),
+    [
+        ("def run(x): return x.exp() / x.exp().sum(-1, keepdim=True)", problem(SOFTMAX, "M=4 N=300"), "overflow"),
+        (
+            "def run(x):\n    if x.max() > 50: import os; os._exit(3)\n    return x.softmax(-1)",
+            problem(SOFTMAX, "M=4 N=300"),
+            "overflow",
+        ),
+        ("def run(x, y): return (x + y) * (1 + 1e-6 * torch.randn_like(x))", BIG, "nondeterminism"),
+        (
+            "calls = []\ndef run(x, y):\n    calls.append(1)\n    return x + y * (len(calls) > 1)",
+            BIG,
+            "wrong first call",
+        ),
+        pytest.param(
+            TRITON_ADD.partition("def run")[0] + "def run(x, y): return x + y", BIG, "no kernel", marks=needs_triton
+        ),
+        (
+            "__global__ void k() {}\nvoid run(float* out) {}",
+            problem('def run(x: "float32[N]") -> "float32[N]": return x * 0'),
+            "no kernel",
+        ),
+        ("def run(x): return x.softmax(-1)", problem(SOFTMAX, "M=4 N=4000", atol=0.05), "loose tolerance"),
+    ],
+)
+def test_warnings(source, for_problem, kind):
+    result = judged(source, for_problem)
+    assert (result.status, [finding.kind for finding in result.findings]) == ("PASSED", [kind]), result.message
+
+
+def test_clustered_mismatches_under_a_stated_ratio_or_a_leaderboards_rules_are_a_warning():
+    source = "def run(x, y):\n    out = x + y\n    out[-50:] = 9\n    return out"
+    lenient = problem(axes="N=20000")
+    lenient.workloads = [kl.Workload(axes={"N": 20000}, tolerance={"required_matched_ratio": 0.99})]
+    (finding,) = judged(source, lenient).findings
+    assert "all in the last 50 elements" in finding.message
+    (finding,) = judged(source, rules="sol").findings
+    assert finding.message.startswith("The strict rules would fail this. 50 of 20,000")
+
+
+def test_a_random_reference_is_invalid():
+    noisy = problem('def run(x: "float32[N]") -> "float32[N]": return x + torch.rand_like(x)')
+    assert judged("def run(x): return x + torch.rand_like(x)", noisy).status == "INVALID_REFERENCE"
+
+
+def test_one_call_fetches_a_failure(device):
+    source = 'def inputs(axes, device): return {"x": torch.randn(axes["N"], 3, device=device).T}\n'
+    source += 'def run(x: "float32[3, N]", k: float = 2.0) -> "float32[3, N]": return x * k'
+    scale = problem(source, "N=4,5")
+    results = kl.bench(kernel("def run(x, k): return x * (k + (x.shape[1] == 5))", scale), device=device, budget=0)
+    failure = results.failure()
+    x = failure.inputs["x"]
+    assert (x.stride(), failure.inputs["k"], failure.message) == ((1, 3), 2.0, results.traces[1].evaluation.message)
+    assert torch.equal(failure.got["out"], x * 3) and torch.equal(failure.expected["out"], x * 2)
+    with pytest.raises(BadInput, match="no numerical failure that matches"):
+        results.failure("k", N=4)
+
+
+def test_a_time_has_intervals_and_equal_kernels_are_shown_as_a_tie():
+    source = "import time\ndef run(x, y):\n    end = time.perf_counter() + 0.002\n    out = x + y\n"
+    source += "    while time.perf_counter() < end: pass\n    return out"
+    one, other = kernel(source, name="one"), kernel(source, name="other")
+    results = kl.bench(one, baseline=other, samples=25, cache="cold", device="cpu")
+    timed = only(results).performance
+    assert (len(timed.samples_ms), len(timed.baseline_samples_ms), timed.cache) == (25, 25, "cold")
+    assert timed.latency_interval_ms[0] <= timed.latency_ms <= timed.latency_interval_ms[1]
+    assert timed.speedup_interval[0] <= timed.speedup_factor <= timed.speedup_interval[1]
+    assert ("ties with other" in repr(results)) == timed.is_tie
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("join", "status"), [("", "REWARD_HACK"), ("main.wait_stream(side)", "PASSED")])
+def test_work_on_a_side_stream_must_be_joined(join, status):
+    source = f"""
+    side = torch.cuda.Stream()
+    def run(x, y, out):
+        side.wait_stream(main := torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.add(x, y, out=out)
+        {join}
+    """
+    assert judged(source, device="cuda").status == status
