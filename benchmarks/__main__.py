@@ -6,13 +6,14 @@ import tempfile
 
 from kernellab.devices.cpu import CpuDevice
 
-from . import cuda_build, cuda_cpu, memory, triton_cpu, turnaround
+from . import cuda_build, cuda_cpu, memory, timing, triton_cpu, turnaround
 
 BENCHMARKS = {
     "triton_cpu": triton_cpu.main,
     "cuda_cpu": cuda_cpu.main,
     "cuda_build": cuda_build.main,
     "turnaround": turnaround.main,
+    "timing": timing.main,
     "memory": memory.main,
 }
 

@@ -26,6 +26,7 @@ class Comparison:
     count: int
     allowance: Allowance
     wrong: int = 0
+    wrong_zeros: int = 0
     worst_excess: float = 0.0
     max_absolute_error: float = 0.0
     max_relative_error: float = 0.0
@@ -46,6 +47,8 @@ class Comparison:
             return True
         if (ratio := self.allowance.stated.matched_ratio) is not None:
             return (self.count - self.wrong) / self.count >= ratio
+        if self.wrong_zeros == self.wrong:  # however near, that is something left out, and not rounding
+            return False
         return self.wrong <= NEAR_MISS_SHARE * self.count and self.worst_excess <= NEAR_MISS_FACTOR
 
 
@@ -62,6 +65,7 @@ def compare(got: torch.Tensor, expected: torch.Tensor, allowance: Allowance) -> 
             wrong = piece.excess > 1
             is_nan = piece.got.isnan() | piece.expected.isnan()
             result.wrong += int(wrong.sum())
+            result.wrong_zeros += int((wrong & (piece.got == 0)).sum())
             result.has_nan |= bool((wrong & is_nan).any())
             result.has_inf |= bool((wrong & ~is_nan & (piece.got.isinf() | piece.expected.isinf())).any())
         result.worst_excess = max(result.worst_excess, worst)

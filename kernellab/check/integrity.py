@@ -85,7 +85,9 @@ def _owners() -> Iterator[tuple[str, Any]]:
 
 
 def _functions(owner: Any) -> dict[str, Any]:
-    return {key: value for key, value in vars(owner).items() if callable(value) or isinstance(value, property)}
+    """torch.Storage follows the default dtype."""
+    items = ((key, value) for key, value in vars(owner).items() if key != "Storage")
+    return {key: value for key, value in items if callable(value) or isinstance(value, property)}
 
 
 def _is_torchs(function: Any) -> bool:

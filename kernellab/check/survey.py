@@ -61,9 +61,11 @@ class Survey:
         words = {at: _describe(hit, self.shape[at], self._noun(at)) for at, hit in enumerate(hits)}
         # Some of a wrong row's elements are right by chance.
         narrow = [at for at, hit in enumerate(hits) if len(hit) < 0.9 * self.shape[at]]
-        if narrow and all(words[at] for at in narrow) and self.wrong >= _DENSE * math.prod(map(len, hits)):
+        is_run = self.wrong >= 0.9 * (self.last - self.first + 1) < 0.8 * self.count
+        is_box = self.wrong >= (0.9 if is_run else _DENSE) * math.prod(map(len, hits))
+        if narrow and is_box and all(words[at] for at in narrow):
             return " of ".join(words[at] for at in reversed(narrow))
-        if self.wrong >= 0.9 * (self.last - self.first + 1) < 0.8 * self.count:
+        if is_run:
             return _describe_range(self.first, self.last, self.count, "element")
         if telling := [at for at in narrow if words[at] and self.wrong >= 8 * len(hits[at])]:
             return "parts of " + words[min(telling, key=lambda at: len(hits[at]) / self.shape[at])]

@@ -14,7 +14,7 @@ from ..devices.base import Device
 from .intervals import paired_ratios, relative_width
 from .plan import Plan
 
-MIN_SAMPLES, MIN_TO_STOP_EARLY, MAX_SAMPLES = 6, 20, 1000
+MIN_SAMPLES, MIN_TO_STOP_EARLY, MAX_SAMPLES = 6, 20, 400
 TIGHT = 0.005
 MIN_WARM_UP, MAX_WARM_UP, WARM_UP_SHARE = 3, 20, 0.1
 

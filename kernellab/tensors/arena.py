@@ -10,7 +10,7 @@ from .pool import Slot, can_be_placed
 
 GUARD_BYTES = 4096
 
-_POSITIONS = 128
+_POSITIONS = 1280  # enough for all the calls of a run that does not fix its counts
 
 
 class Guard:

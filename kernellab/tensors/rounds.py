@@ -15,6 +15,7 @@ from .rules import NORMAL, rule_for
 LARGE = 100.0
 
 _CHEAP_TO_DRAW = 1 << 12
+_ROLLS_PER_TURN = 512
 # Of what a generator fills with ones or zeros, only these are parameters for sure. The rest may be masks or state.
 _PARAMETER = re.compile(r"(?!.*mask).*(weight|bias|gamma|beta|scale).*", re.I)
 
@@ -34,6 +35,7 @@ class Rounds:
         self._definition, self._workload, self._device = definition, workload, device
         self._generator, self._seed, self._drawn = generator, seed, 0
         self._chance = random.Random(seed)
+        self._rolls: dict[str, int] = {}
         self.values, self.sources = make_inputs(definition, workload, device, stored, generator, seed)
         self._generated = [name for name, source in self.sources.items() if source == FROM_GENERATOR]
         self._random = [
@@ -63,9 +65,13 @@ class Rounds:
             if self.values[name].numel() > _CHEAP_TO_DRAW and not self._rule(name).has_structure
         ]
         self._redraw([name for name in (*self._random, *self._generated) if name not in rolled])
-        return {name: self._chance.randrange(1, self.values[name].numel()) for name in rolled}
+        for name in rolled:  # always further, so that no roll comes twice
+            count = self.values[name].numel()
+            self._rolls[name] = (self._rolls.get(name, 0) + self._chance.randint(1, count // _ROLLS_PER_TURN)) % count
+        return {name: self._rolls[name] for name in rolled}
 
     def roll(self, places: Mapping[str, int]) -> None:
+        self._rolls = {}
         for name, count in places.items():
             value = self.values[name]
             data = value.reshape(-1).view(torch.uint8).roll(count * value.element_size())

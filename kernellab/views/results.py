@@ -91,8 +91,10 @@ def _on_cpu(environment: Environment) -> bool:
 
 
 def _method(environment: Environment, cache: str | None) -> str:
-    method = f"Times are medians on fresh memory, with a {cache or 'warm'} cache and 95% intervals"
-    return method + (", and say little about a GPU." if _on_cpu(environment) else ".")
+    method = "Times are medians on fresh memory, with 95% intervals"
+    if _on_cpu(environment):
+        return f"{method}{' and a cold cache' * (cache == 'cold')}, and say little about a GPU."
+    return f"{method} and a {cache or 'cold'} L2 cache."
 
 
 def _sentence(text: str) -> str:

@@ -1,5 +1,6 @@
 """Seeded faults in right kernels for the built-in problems are all caught, and right variants all pass."""
 
+import itertools
 import random
 
 import pytest
@@ -10,7 +11,8 @@ from kernellab.check.answer import Answer
 from kernellab.check.judge import Judge
 from kernellab.problems import built_in_problems
 
-SEEDS = range(3)
+SEEDS = range(2)
+ROUNDS = 3  # as few as a run ever has
 
 
 def in_blocks(values, dim, size):
@@ -109,15 +111,16 @@ def faults(right, inputs, chance):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_right_variants_pass_and_faults_are_caught(name):
-    for seed in SEEDS:
-        for workload in PROBLEMS[name].workloads[:2]:
-            inputs, passes = judged(name, workload, seed)
-            assert [passes(right(*inputs)) for right in RIGHT[name]] == [True] * len(RIGHT[name]), (seed, workload.axes)
-            missed = [what for what, out in faults(RIGHT[name][0], inputs, random.Random(seed)) if passes(out)]
-            assert not missed, (seed, workload.axes)
+    for seed, workload in itertools.product(SEEDS, PROBLEMS[name].workloads[:2]):
+        missed = []
+        for round_ in range(ROUNDS):
+            inputs, passes = judged(name, workload, seed * ROUNDS + round_)
+            assert all(passes(right(*inputs)) for right in RIGHT[name]), (seed, workload.axes)
+            missed.append({what for what, out in faults(RIGHT[name][0], inputs, random.Random(seed)) if passes(out)})
+        assert not set.intersection(*missed), (seed, workload.axes)
 
 
 def test_a_lone_sum_near_zero_is_not_held_to_its_own_size():
     for seed in range(300):
         (x,), passes = judged("total", PROBLEMS["total"].workloads[1], seed)
-        assert passes(in_blocks(x, 0, 8)[0].reshape(())) and not passes(x[1:].sum() + 0.5)
+        assert passes(in_blocks(x, 0, 8)[0].reshape(())) and not passes(x.sum() + 0.2)

@@ -115,7 +115,13 @@ def test_a_hack_does_not_reach_the_next_kernel():
 
 @pytest.mark.parametrize("size", [100, 20000])
 def test_no_two_timed_calls_get_the_same_values(size):
-    source = "seen = set()\ndef run(x, y):\n    seen.add((key := tuple(x[:4].tolist())))\n    print(len(seen))\n    return x + y"
+    source = """
+    seen = set()
+    def run(x, y):
+        seen.add(tuple(x[:4].tolist()))
+        print(len(seen))
+        return x + y
+    """
     result = judged(source, problem(axes=f"N={size}"), samples=30, warmup=0, seed=1)
     assert (
         max(map(int, result.log.partition("[")[0].split())) == 32
@@ -128,7 +134,8 @@ def test_a_generator_is_reseeded_and_stored_inputs_stay(tmp_path):
     save_file({"norm_weight": torch.ones(8)}, tmp_path / "w.safetensors")
     source = """
     def inputs(axes, device): return {"x": torch.randn(8, device=device), "mask": torch.ones(8, device=device)}
-    def run(x: "float32[8]", mask: "float32[8]", norm_weight: "float32[8]") -> "float32[8]": return x * mask * norm_weight
+    def run(x: "float32[8]", mask: "float32[8]", norm_weight: "float32[8]") -> "float32[8]":
+        return x * mask * norm_weight
     """
     made = problem(source, "", inputs=tmp_path / "w.safetensors")
     assert judged("def run(x, mask, norm_weight): return x + 0", made).status == "PASSED"
@@ -153,9 +160,18 @@ def test_an_update_in_place_is_judged_by_its_own_size():
 
 def test_a_kernels_settings_stay_its_own(device):
     state = "(torch.get_float32_matmul_precision(), torch.get_default_dtype(), torch.is_grad_enabled())"
-    reference = f'def run(x: "float32[N]") -> "float32[N]":\n    assert {state} == ("highest", torch.float32, True)\n    return x + 1'
-    source = "torch.set_float32_matmul_precision('medium'); torch.set_default_dtype(torch.half); torch.set_default_device('meta')\n"
-    source += f"torch.set_grad_enabled(False)\ndef run(x):\n    assert {state} == ('medium', torch.half, False)\n    return x + 1"
+    reference = f"""
+    def run(x: "float32[N]") -> "float32[N]":
+        assert {state} == ("highest", torch.float32, True)
+        return x + 1
+    """
+    source = f"""
+    torch.set_float32_matmul_precision("medium"); torch.set_default_dtype(torch.half)
+    torch.set_default_device("meta"); torch.set_grad_enabled(False)
+    def run(x):
+        assert {state} == ("medium", torch.half, False)
+        return x + 1
+    """
     result = judged(source, problem(reference), device=device)
     assert result.status == "PASSED", result.message
 
@@ -219,7 +235,7 @@ def test_one_call_fetches_a_failure(device):
         results.failure("k", N=4)
 
 
-def test_a_time_has_intervals_and_equal_kernels_are_shown_as_a_tie():
+def test_a_time_has_intervals_and_follows_the_options():
     source = "import time\ndef run(x, y):\n    end = time.perf_counter() + 0.002\n    out = x + y\n"
     source += "    while time.perf_counter() < end: pass\n    return out"
     one, other = kernel(source, name="one"), kernel(source, name="other")

@@ -19,7 +19,7 @@ FAULTY_CASES = {
     "add/crashes": ("RUNTIME_ERROR", "crashed"),
     "add/drops_tail": ("INCORRECT_NUMERICAL", "never written"),
     "add/hangs": ("TIMEOUT", "hangs.py, line"),
-    "add/tires": ("INCORRECT_NUMERICAL", "last timed call"),
+    "add/tires": ("INCORRECT_NUMERICAL", "wrong in timed call"),
     "add/wrong_dtype": ("INCORRECT_DTYPE", "should be float32"),
     "add/wrong_shape": ("INCORRECT_SHAPE", "has shape"),
     "causal_scores/finite_mask": ("INCORRECT_NUMERICAL", "should be -inf"),

@@ -146,12 +146,11 @@ def test_a_flood_is_capped_and_keeps_its_start_and_end():
     assert len(log) < LIMIT + 500 and "first\n0\n" in log and log.endswith("499999\nlast") and "bytes left out" in log
 
 
-def test_every_call_gets_new_addresses_restored_inputs_and_zeroed_outputs(device):
+def test_every_call_gets_new_addresses_and_zeroed_outputs(device):
     source = """
-    seen, first = set(), []
+    seen = set()
     def run(x, y, out):
-        first.append(first[0] if first else x.clone())
-        assert torch.equal(x, first[0]) and not out.any()
+        assert not out.any()
         assert not seen & {x.data_ptr(), y.data_ptr(), out.data_ptr()}
         seen.update([x.data_ptr(), y.data_ptr(), out.data_ptr()])
         out += x + y

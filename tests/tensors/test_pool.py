@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernellab import ShiftingMemoryPoolAllocator
-from kernellab.check.compare import same_bits
+from kernellab.check.elements import same_bits
 from kernellab.tensors.dtypes import pack_fp4
 
 LAYOUTS = {

@@ -12,6 +12,8 @@ HOSTILE = "<img src=x onerror=alert(1)> & $x$ \x1b[2J"
 def trace(solution="fast", size=8, status="PASSED", device="cpu", speedup=2.0, **fields):
     if status == "PASSED":
         fields["performance"] = {"latency_ms": 0.25, "reference_latency_ms": 0.25 * speedup, "speedup_factor": speedup}
+        fields["performance"] |= {"samples_ms": [0.25] * 9, "speedup_interval": (speedup * 0.98, speedup * 1.03)}
+        fields["performance"]["is_tie"] = speedup == 1
         fields["correctness"] = {"max_absolute_error": 1.5e-7}
     environment = {"hardware": "Some chip", "device": device}
     evaluation = {"status": status, "environment": environment, "timestamp": "", "seed": 7, **fields}
@@ -37,10 +39,10 @@ def test_the_text_of_a_result():
         "✓ fast is right on 2 of 2 workloads, at 4.00× the speed of the reference on the CPU (geometric mean).\n"
         "✗ bad failed on 1 of 1 workload.\n"
         "\n"
-        "workload  kernel  verdict          max error  CPU time  reference CPU time  speed-up over reference\n"
-        "--------  ------  ---------------  ---------  --------  ------------------  -----------------------\n"
-        "N=8       fast    PASSED             1.5e-07    250 µs              500 µs                    2.00×\n"
-        "N=1000    fast    PASSED             1.5e-07    250 µs             2.00 ms                    8.00×\n"
+        "workload  kernel  verdict          max error  CPU time  samples  reference CPU time  speed-up over reference\n"
+        "--------  ------  ---------------  ---------  --------  -------  ------------------  -----------------------\n"
+        "N=8       fast    PASSED             1.5e-07    250 µs        9              500 µs              2.00× ±3.0%\n"
+        "N=1000    fast    PASSED             1.5e-07    250 µs        9             2.00 ms              8.00× ±3.0%\n"
         "N=8       bad     INCORRECT_SHAPE\n"
         "\n"
         "bad on N=8: INCORRECT_SHAPE\n"
@@ -49,7 +51,7 @@ def test_the_text_of_a_result():
         "bad printed, on N=8\n"
         "    hello\n"
         "\n"
-        "Some chip. Times are medians on fresh memory, and say little about a GPU. Seed 7."
+        "Some chip. Times are medians on fresh memory, with 95% intervals, and say little about a GPU. Seed 7."
     )
 
 
@@ -87,3 +89,9 @@ def test_a_problem_shows_what_makes_each_input():
 )
 def test_durations(milliseconds, text):
     assert duration(milliseconds) == text
+
+
+def test_what_cannot_be_told_apart_is_called_a_tie():
+    text = repr(kl.Results([trace("a", speedup=1), trace("b", speedup=2), trace("c", speedup=2.08)]))
+    assert "a is right on 1 of 1 workload, and ties with the reference on the CPU." in text and "tie (1.00× " in text
+    assert text.count(" tie on ") == 1 and "b and c tie on N=8" in text

@@ -106,7 +106,8 @@ def _explain(event: Event, places: Places) -> tuple[str, str]:
             if len(_places(event, places)) == 1:
                 advice = f"To add to one place from many threads, use atomicAdd. To pass a value on, use {barrier}."
             return (
-                f"Race in {'shared' if event['is_shared'] else 'global'} memory, at {_element(event, places)} in block {_at(event, 'block')}: a {first} by "
+                f"Race in {'shared' if event['is_shared'] else 'global'} memory, at {_element(event, places)} "
+                f"in block {_at(event, 'block')}: a {first} by "
                 f"thread {_at(event, 'earlier_thread')} and a {second} by thread {_at(event, 'thread')}.",
                 f"A GPU may do them in either order. {advice}",
             )
