@@ -48,7 +48,7 @@ def diagnose(
         counted = (
             f"{survey.wrong:,} of {survey.count:,} elements of {name} {'is' if survey.wrong == 1 else 'are'} wrong."
         )
-        headline = f"{counted if survey.count > 1 else f'{name} is wrong.'} {pattern}".strip()
+        headline = f"{counted if survey.count > 1 else f'{name} is wrong.'}\n{pattern}".strip()
     lines = [headline, *(f"  {_element(name, each)}" for each in survey.worst[:_SHOWN])]
     if expected.is_floating_point() or allowance.atol:
         lines.append(f"Allowed error: {allowance.atol:.2g} + {allowance.rtol:.2g} × |expected|.")

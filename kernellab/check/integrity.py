@@ -46,7 +46,8 @@ class Integrity:
                     replaced.append(f"{name}.{key}")
                     setattr(owner, key, functions[key])  # so that the verdict can still be sent
         own = vars(torch.Tensor)
-        for key in [key for key in self._inherited if key in own and not _is_torchs(own[key])]:
+        added = [key for key in self._inherited if key in own and own[key] is not vars(torch._C.TensorBase)[key]]
+        for key in [key for key in added if not _is_torchs(own[key])]:
             replaced.append(f"torch.Tensor.{key}")
             delattr(torch.Tensor, key)
         if replaced:

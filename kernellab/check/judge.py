@@ -110,7 +110,7 @@ class Judge:
         if self.rules != "strict":
             strict = Judge(self.answer, self.stated, other_inputs=self.other_inputs)
             if not (second := strict.verdict(self._outputs(verdict), arguments)).passed:
-                reason = strict.explain(second).message.partition("\n")[0]
+                reason = strict.explain(second).message
                 yield Finding(kind="lenient rules", message=f"The strict rules would fail this. {reason}")
         elif self._is_stated:
             for name, comparison in verdict.comparisons.items():

@@ -27,8 +27,8 @@ from .session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT, Session
 from .verdicts import evaluation
 from .worker import keep_worker_ready
 
-# The inputs, the copy of them that a call gets, and the outputs of both kernel and reference.
-_COPIES_IN_MEMORY = 3
+# The inputs, the copy that a call gets, the next round's, and the outputs of kernel, baseline and reference.
+_COPIES_IN_MEMORY = 4
 _NOT_TINY_BYTES = 4096
 
 
