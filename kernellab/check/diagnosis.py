@@ -13,7 +13,7 @@ from .elements import values_at
 from .patterns import Patterns, times
 from .survey import Survey
 
-_SHOWN = 3
+_SHOWN, _FEW = 3, 0.1
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,11 @@ def _pattern(
     if unwritten:
         subject = places[:1].upper() + places[1:] or ("It" if survey.wrong == 1 else "They")
         return f"{subject} {'was' if is_one and subject != 'They' else 'were'}{unwritten}"
-    values = patterns.find(inputs, clues.earlier.get(name)) if survey.wrong > 1 else ""
+    values = patterns.find(name, inputs, clues.earlier.get(name)) if survey.wrong > 1 else ""
     if not values and patterns.all_zero and survey.wrong > 1:
         values = "They are all 0."
+    if not values and not got.is_floating_point() and survey.wrong < _FEW * survey.count:
+        values = "Integers must be exact. If ties or rounding may go either way, state a required_matched_ratio."
     return f"{f'Only {places}.' if places else ''} {values}".strip()
 
 

@@ -34,8 +34,9 @@ def chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    plain = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return plain.detach().view(_BY_SIZE[plain.element_size()])
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    plain = torch.view_as_real(plain) if plain.is_complex() else plain
+    return plain.view(_BY_SIZE[plain.element_size()])
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -69,6 +69,7 @@ class Judge:
             reasons = {name: board.objection(got[name], answer.expected[name]) for name in got}
             objections = {n: f"By {NAMES[self.rules]}'s rules {n} fails: {why}." for n, why in reasons.items() if why}
         status = Status.INCORRECT_NUMERICAL if objections else Status.PASSED
+        got |= {name: everything[name].detach() for name in objections.keys() - got.keys()}
         return Verdict(status, "", _correctness(comparisons.values()), [], got, comparisons, objections)
 
     def explain(self, verdict: Verdict, clues: Clues | None = None) -> Verdict:
@@ -77,7 +78,7 @@ class Judge:
             return verdict
         answer, clues = self.answer, clues or Clues()
         if name := self._unrepeatable(verdict):
-            message = f"The reference gives another {name} each time. Make its random numbers an input."
+            message = f"The reference gives another {name} each time. Is it random, or does it read torch.empty?"
             return Verdict(Status.INVALID_REFERENCE, message)
         lenient = self.lenient_leaderboards(verdict)
         if clues.rerun_poisoned:  # which reuses the outputs' memory
@@ -101,7 +102,7 @@ class Judge:
         names = [
             f"{NAMES[board.rules]}'s"
             for board in boards
-            if not any(board.objection(got, self.answer.expected[name]) for name, got in verdict.got.items())
+            if not any(board.objection(verdict.got[name], each) for name, each in self.answer.expected.items())
         ]
         return f"{' and '.join(names)} rules would pass this." if names else ""
 
@@ -194,6 +195,8 @@ def _misfits(got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tenso
         if shape != wanted_shape:
             hint = " Is it transposed?" * (shape == [*wanted_shape[:-2], *wanted_shape[:-3:-1]])
             yield Verdict(Status.INCORRECT_SHAPE, f"{name} has shape {shape}, and should have {wanted_shape}.{hint}")
+        if got[name].layout != torch.strided:
+            yield Verdict(Status.INCORRECT_SHAPE, f"{name} is a sparse tensor, and should be dense.")
         if got[name].dtype != wanted.dtype:
             message = f"{name} is {dtype_name(got[name].dtype)}, and should be {dtype_name(wanted.dtype)}."
             yield Verdict(Status.INCORRECT_DTYPE, message)

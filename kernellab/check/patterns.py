@@ -24,18 +24,24 @@ class Patterns:
     def all_zero(self) -> bool:
         return not bool(self._ours.any())
 
-    def find(self, inputs: Mapping[str, Any], earlier: torch.Tensor | None) -> str:
+    def find(self, name: str, inputs: Mapping[str, Any], earlier: torch.Tensor | None) -> str:
         """`earlier` is a spread sample of the reference's answer to the inputs before these."""
         if words := self._not_finite():
             return words
-        if len(self._at) < _ENOUGH:
+        if len(self._at) < _ENOUGH or torch.equal(self._ours, self._theirs):  # large integers, as float64
             return ""
+        if isinstance(before := inputs.get(name), torch.Tensor):
+            start = values_at(before, self._at)
+            factors = (self._ours - start) / (self._theirs - start)
+            factor = float(factors.nanmedian())
+            if float(((factors - factor).abs() <= abs(factor - 1) / 3).double().mean()) >= 0.7:
+                return f"The update is {_digits(factor)}× what it should be."
         if earlier is not None and self._close(spread_sample(self._got), earlier):
             return "They are the answer to an earlier call's inputs. Is a result cached?"
-        for name, value in inputs.items():
+        for source_name, value in inputs.items():
             is_alike = isinstance(value, torch.Tensor) and shape_of(value) == self._shape and not value.is_complex()
             if is_alike and torch.equal(self._ours, values_at(value, self._at)):
-                return f"They are the values of the input {name}."
+                return f"They are the values of the input {source_name}."
         if self._ours.min() == self._ours.max():
             return f"They are all {float(self._ours[0]):.7g}."
         for words, source in self._rearrangements():
@@ -55,7 +61,8 @@ class Patterns:
         if ours.isinf().all():
             return "They are infinite. Look for an overflow, or a division by 0."
         if ours.isfinite().all() and not theirs.isfinite().any():
-            return f"They are finite where the reference has {float(theirs[0])}. No large number will do in its place."
+            advice = " No large number will do in its place." * bool(theirs[0].isinf())
+            return f"They are finite where the reference has {float(theirs[0])}.{advice}"
         return ""
 
     def _rearrangements(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -112,8 +119,12 @@ class Patterns:
 
     def _rounded(self) -> str:
         if not self._expected.is_floating_point():
-            is_near = ((self._ours - self._theirs).abs() <= 1e-5 * self._theirs.abs() + 1).all()
+            is_near = ((self._ours - self._theirs).abs() <= 1e-5 * self._theirs.abs()).all()
             return "They are nearly right, and integers must be exact. Are they computed as floats?" * bool(is_near)
+        errors = self._ours - self._theirs
+        if errors.min() > 0 or errors.max() < 0:
+            low, high = (f"{float(each):.2g}" for each in errors.abs().aminmax())
+            return f"They are all too {'large' if errors[0] > 0 else 'small'}, by {low} to {high}. Is a term left out?"
         typical = float(spread_sample(self._expected).abs().nanmedian())
         size = float(((self._ours - self._theirs).abs() / (self._theirs.abs() + typical)).max())
         for dtype in (torch.float32, torch.float16, torch.bfloat16):

@@ -62,7 +62,7 @@ class Survey:
         # Some of a wrong row's elements are right by chance.
         narrow = [at for at, hit in enumerate(hits) if len(hit) < 0.9 * self.shape[at]]
         is_run = self.wrong >= 0.9 * (self.last - self.first + 1) < 0.8 * self.count
-        is_box = self.wrong >= (0.9 if is_run else _DENSE) * math.prod(map(len, hits))
+        is_box = self.wrong >= (0.9 if is_run or self.wrong < 8 else _DENSE) * math.prod(map(len, hits))
         if narrow and is_box and all(words[at] for at in narrow):
             return " of ".join(words[at] for at in reversed(narrow))
         if is_run:

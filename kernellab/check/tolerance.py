@@ -25,8 +25,9 @@ NEAR_MISS_SHARE, NEAR_MISS_FACTOR = 0.01, 4.0
 """Unless a ratio is stated, this share of the elements may miss the tolerance, by up to this factor."""
 MAX_WIDENING = 10.0
 BIAS_SHARE = 0.6
+WIDENING_SHARE = 0.25
 
-_ENOUGH_FOR_BIAS = 100
+_ENOUGH_FOR_BIAS = 16
 _SMALL_UPDATE, _UPDATE_ROUNDINGS = 0.1, 4
 _MASK_MAGNITUDE = 1e30
 
@@ -51,8 +52,11 @@ def allowance(
     """`before` is what an input held until it was updated in place. `peers` are this output for other inputs."""
     if not expected.is_floating_point():
         return Allowance(0, 0, stated)
-    # A kernel may compute in the precision of its inputs, but 8-bit inputs are always widened first.
-    default = max([RELATIVE[expected.dtype], *(RELATIVE.get(dtype, 0) for dtype in inputs if dtype.itemsize > 1)])
+    # A kernel may compute in the precision of its inputs, but 8-bit inputs are always widened first. Where the output
+    # is wider and there are no products, it has no call for more than a rounding or two at that precision.
+    of_inputs = max((RELATIVE.get(dtype, 0) for dtype in inputs if dtype.itemsize > 1), default=0)
+    is_widening = expected.element_size() > 2 and of_inputs > RELATIVE[torch.float32] and not has_products
+    default = max(RELATIVE[expected.dtype], of_inputs * (WIDENING_SHARE if is_widening else 1))
     if has_products and default == RELATIVE[torch.float32]:
         default = TF32
     rtol = default if stated.max_rtol is None else stated.max_rtol
@@ -82,25 +86,33 @@ def _quantile(values: torch.Tensor, share: float) -> float:
 
 
 def bias(got: torch.Tensor, expected: torch.Tensor, allowed: Allowance) -> float | None:
-    """The factor by which 16-bit values are off as a whole, if that is more than rounding explains.
+    """The factor by which the values are off as a whole, if that is more than rounding explains.
 
-    Each element's tolerance must be wide at 16 bits. But rounding errors cancel, and a wrong scale does not.
+    At 16 bits and fewer each element's tolerance must be wide. But rounding errors cancel, and a wrong scale does not.
     """
     is_default = allowed.stated.max_atol is None and allowed.stated.max_rtol is None
-    if not (is_default and expected.is_floating_point() and expected.element_size() == 2):
+    rtol = max(allowed.rtol, RELATIVE.get(expected.dtype, 0))
+    if not is_default or rtol <= RELATIVE[torch.float32]:
         return None
     ours, theirs = spread_sample(got), spread_sample(expected)
     ratios = (ours / theirs)[theirs.abs() * allowed.rtol > allowed.atol / 4]
     ratios = ratios[ratios.isfinite()]
-    factor = float(ratios.mean()) if len(ratios) >= _ENOUGH_FOR_BIAS else 1.0
-    return factor if abs(factor - 1) > BIAS_SHARE * max(allowed.rtol, RELATIVE[expected.dtype]) else None
+    if len(ratios) < _ENOUGH_FOR_BIAS:
+        return None
+    factor, doubt = float(ratios.mean()), 3 * float(ratios.std()) / math.sqrt(len(ratios))
+    return factor if abs(factor - 1) - doubt > BIAS_SHARE * rtol else None
 
 
 def widened(base: Allowance, expected: torch.Tensor, precise: torch.Tensor) -> Allowance:
     """Allow for the reference's own rounding, which shows against a run of it in higher precision.
 
-    The widening is bounded, as a reference that jumps (a top-k, say) can differ from itself by any amount.
+    The widening is bounded, as a reference that jumps (a top-k, say) can differ from itself by any amount. Only where
+    the true answer is 0 throughout, and the reference's is all rounding, does that rounding set the scale.
     """
-    errors = (spread_sample(expected) - spread_sample(precise)).abs()
-    own = _quantile(errors[errors.isfinite()], 0.999)
-    return Allowance(base.atol + min(2 * own, MAX_WIDENING * base.atol), base.rtol, base.stated)
+    values = spread_sample(expected)
+    errors = (values - spread_sample(precise)).abs()
+    values, errors = values[errors.isfinite()].abs(), errors[errors.isfinite()]
+    own = _quantile(errors, 0.999)
+    is_all_rounding = _quantile(errors, 0.75) > _quantile(values, 0.75) / 2
+    extra = MAX_WIDENING * _quantile(errors, 0.9) if is_all_rounding else min(2 * own, MAX_WIDENING * base.atol)
+    return Allowance(base.atol + extra, base.rtol, base.stated)

@@ -15,12 +15,12 @@ def cautions(name: str, samples: Samples, overhead_ms: float) -> Iterator[str]:
     if samples.includes_host_time:
         yield f"{name} waits for the GPU or is slow to launch, so its time includes time spent on the host."
     if len(times) < MIN_SAMPLES:
-        yield f"{name} has too few samples for an interval. Raise --timeout or --samples, or use a smaller workload."
+        yield f"{name} has too few samples for an interval. Raise --samples, or for a slow kernel --timeout."
     elif direction := _drift(times):
         advice = "Raise --warmup." if direction == "faster" else "The machine may be heating up, or getting busy."
         yield f"{name} got {direction} while it was timed. {advice}"
     elif relative_width(times) > NOISY:
-        yield "The times are noisy. Close other programs, or raise --budget."
+        yield "The times are noisy. Close other programs, or raise --budget or --samples."
     if samples.median < 2 * overhead_ms:
         yield f"The time of {name} is mostly the overhead of a launch. Use a larger workload."
 

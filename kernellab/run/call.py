@@ -51,7 +51,7 @@ class _Call(Subjects):
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         leaves, self._structure = tree_flatten((args, kwargs))
         self.leaves = {str(number): leaf for number, leaf in enumerate(leaves)}
-        self._function, self._arena = function, Arena({})
+        self._function, self._arena = function, Arena()
 
     def prepare(self, subject: int) -> Callable[[], Any]:
         args, kwargs = tree_unflatten(self._arena.inputs(self.leaves), self._structure)

@@ -60,8 +60,7 @@ class Evaluator:
         reference = self._subject(task, self._reference, Party.REFERENCE)
         kernel = self._subject(task, task.solution, Party.KERNEL)
         baseline = self._subject(task, task.baseline, Party.BASELINE) if task.baseline else reference
-        needs_outputs = kernel.built.takes_outputs or baseline.built.takes_outputs
-        trial = Trial(self._harness, task.workload, kernel, reference, needs_outputs)
+        trial = Trial(self._harness, task.workload, kernel, reference)
         if task.probes_overflow:
             return evaluation(Status.PASSED, self.environment, findings=list(filter(None, [trial.overflow()])))
         fields: dict[str, Any] = {"input_sources": trial.rounds.sources}
@@ -72,7 +71,8 @@ class Evaluator:
         except Failed as failed:
             verdict = failed.verdict
             if task.save_failure_to:
-                save_failure(task.save_failure_to, failed.answer.inputs, verdict.got, failed.answer.expected)
+                expected = {name: {**failed.answer.inputs, **failed.answer.expected}[name] for name in verdict.got}
+                save_failure(task.save_failure_to, failed.answer.inputs, verdict.got, expected)
             fields |= {"message": verdict.message, "correctness": verdict.correctness, "mismatches": verdict.mismatches}
             return evaluation(verdict.status, self.environment, **fields)
         fields |= {"correctness": trial.correctness, "findings": [*trial.findings, *self._idleness(task)]}

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(repr=False)
 class Failure:
-    """By name, on the CPU. `got` and `expected` hold the outputs, and any input that the reference updates."""
+    """By name, on the CPU. `got` and `expected` hold the outputs, and any input that either side changed."""
 
     inputs: dict[str, Any]
     got: dict[str, torch.Tensor]

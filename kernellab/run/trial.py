@@ -24,13 +24,13 @@ from ..spec.trace import Correctness, Finding, Status
 from ..spec.workload import Workload
 from ..tensors.arena import Arena, Guard
 from ..tensors.inputs import load_safetensors
-from ..tensors.outputs import empty_outputs
 from ..tensors.rounds import LARGE, Rounds
 from .activity import Party, Stage
 from .harness import Harness, Subject
 from .log import LATER_CALLS
 
 _SLOW_SECONDS = 1.0
+_DRAWS_FOR_AN_UPDATE = 16
 _IGNORED_RETURN = (
     "The tensor that run returned was ignored: its parameters after the inputs, having no defaults, are the outputs."
 )
@@ -58,9 +58,7 @@ class Call:
 
 
 class Trial:
-    def __init__(
-        self, harness: Harness, workload: Workload, kernel: Subject, reference: Subject, needs_outputs: bool
-    ) -> None:
+    def __init__(self, harness: Harness, workload: Workload, kernel: Subject, reference: Subject) -> None:
         self.harness, self.kernel, self._workload, self._reference = harness, kernel, workload, reference
         definition, job, place = harness.job.definition, harness.job, harness.device.torch_device
         self._generator = reference.built.names.get(definition.custom_inputs_entrypoint or "")
@@ -69,8 +67,8 @@ class Trial:
             self.rounds = Rounds(definition, workload, place, stored, self._generator, job.seed)
             given = {name: value for name, value in self.rounds.values.items() if value is not None}
             check_constraints(definition, definition.resolve_axes(workload.axes), given)
-        outputs = empty_outputs(definition, workload.axes, place) if needs_outputs else []
-        self._arena = Arena(dict(zip(definition.outputs, outputs, strict=False)))
+        self._arena = Arena()
+        self._output_layouts: dict[str, torch.Tensor] = {}
         self._is_strict = job.rules == "strict"
         self._earlier: Mapping[str, torch.Tensor] = {}
         self.correctness = Correctness()
@@ -128,13 +126,17 @@ class Trial:
         arguments, place = self._arena.inputs(values), harness.device.torch_device
         with harness.announcer.doing(Party.REFERENCE):
             answer = Answer(harness.job.definition, self._workload.axes, place, values, run_reference, arguments)
+        for name in harness.job.definition.outputs:  # a packed dtype's shape is the reference's to decide
+            like = answer.expected[name]
+            self._output_layouts[name] = torch.empty(like.shape, dtype=like.dtype, device="meta")
         return Judge(answer, self._workload.tolerance, harness.job.rules, takes_looser, other_inputs)
 
     def prepare(
         self, subject: Subject, rolls: Mapping[str, int] | None = None, guarded: bool = False, poisoned: bool = False
     ) -> Call:
         inputs = self._arena.inputs(self.rounds.values, rolls)
-        passed = self._arena.outputs(poisoned) if subject.built.takes_outputs else None
+        place = self.harness.device.torch_device
+        passed = self._arena.outputs(self._output_layouts, place, poisoned) if subject.built.takes_outputs else None
         function = functools.partial(subject.built.function, *inputs, *(passed or ()))
         return Call(function, inputs, passed, self._arena.guard() if guarded else [])
 
@@ -163,6 +165,10 @@ class Trial:
     def _first_round(self) -> bool:
         """Returns whether the kernel is too slow for rounds that are not essential."""
         judge = self.judge()
+        for _ in range(_DRAWS_FOR_AN_UPDATE):  # clipping in place, say, leaves some inputs as they are
+            if not judge.answer.expected and self.rounds.can_change:
+                self._draw()
+                judge = self.judge()
         with self.harness.announcer.doing(Party.REFERENCE):
             judge.answer.require_something_to_test()
         # This call compiles and autotunes. Autotuning runs a kernel many times over, so it does not decide.

@@ -38,9 +38,8 @@ class Guard:
 
 
 class Arena:
-    def __init__(self, outputs: Mapping[str, torch.Tensor]) -> None:
-        self._slots = {name: Slot(tensor, _POSITIONS, GUARD_BYTES) for name, tensor in outputs.items()}
-        self._output_names = list(outputs)
+    def __init__(self) -> None:
+        self._slots: dict[str, Slot] = {}
 
     def inputs(self, values: Mapping[str, Any], rolls: Mapping[str, int] | None = None) -> list[Any]:
         """Copies, which are valid until the next call of this. A tensor that is passed twice stays one tensor."""
@@ -53,9 +52,11 @@ class Arena:
                 placed[id(value)] = self._slots[name].place(value, (rolls or {}).get(name, 0))
         return [placed.get(id(value), value) for value in values.values()]
 
-    def outputs(self, poisoned: bool = False) -> list[torch.Tensor]:
-        slots = [self._slots[name] for name in self._output_names]
-        return [slot.place(fill=poison_byte(slot.layout[0]) if poisoned else 0) for slot in slots]
+    def outputs(self, layouts: Mapping[str, torch.Tensor], device: torch.device, poisoned: bool) -> list[torch.Tensor]:
+        """Zeroed or poisoned, with the shapes and dtypes of `layouts`."""
+        for name in layouts.keys() - self._slots.keys():
+            self._slots[name] = Slot(torch.empty_like(layouts[name], device=device), _POSITIONS, GUARD_BYTES)
+        return [self._slots[n].place(fill=poison_byte(each.dtype) if poisoned else 0) for n, each in layouts.items()]
 
     def guard(self) -> list[tuple[str, int, Guard]]:
         """Lay bands around the tensors where they are now. Gives each with its tensor's name and element size."""

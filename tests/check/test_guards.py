@@ -155,7 +155,7 @@ def test_constant_inputs_are_varied_except_under_a_leaderboards_rules():
 def test_an_update_in_place_is_judged_by_its_own_size():
     step = problem('def run(p: "float32[N]", g: "float32[N]") -> None: p -= 1e-4 * g')
     assert judged("def run(p, g): p.add_(g, alpha=-1e-4)", step).status == "PASSED"
-    assert judged("def run(p, g): p.add_(g, alpha=-2e-4)", step).status == "INCORRECT_NUMERICAL"
+    assert "The update is 2× what it should be." in judged("def run(p, g): p.add_(g, alpha=-2e-4)", step).message
 
 
 def test_a_kernels_settings_stay_its_own(device):
@@ -259,3 +259,45 @@ def test_work_on_a_side_stream_must_be_joined(join, status):
         {join}
     """
     assert judged(source, device="cuda").status == status
+
+
+@pytest.mark.parametrize(
+    ("signature", "reference", "right", "wrong"),
+    [
+        (
+            '(x: "float32[128, 100]") -> "float32[128]"',
+            "return torch.nn.functional.layer_norm(x, (100,)).mean(1)",
+            "return ((x - x.mean(1, True)) / x.std(1, False, True)).sum(1) / 100",
+            "return x.mean(1) / 100",
+        ),
+        (
+            '(x: "bfloat16[64, 1100]") -> "float32[64]"',
+            "return x.float().logsumexp(1)",
+            "return x.exp().float().sum(1).log()",
+            "return x[:, :1024].float().logsumexp(1)",
+        ),
+        (
+            '(x: "float32[5000]") -> "float8_e4m3fn[5000]"',
+            "return x.to(torch.float8_e4m3fn)",
+            "return x.bfloat16().to(torch.float8_e4m3fn)",
+            "return (x * 1.1).to(torch.float8_e4m3fn)",
+        ),
+        ('(x: "float32[20]") -> None', "x.clamp_(max=2.0)", "x[x > 2] = 2", "x[x > 2] = 0"),
+        ('(x: "float32[9]") -> "float32[9]"', "return -x", "return torch.complex(x, x).conj().imag", "return x + 0"),
+    ],
+    ids=["an answer of 0", "a wider output", "8 bits", "a rare update", "a lazy negation"],
+)
+def test_right_and_wrong_are_told_apart(signature, reference, right, wrong):
+    made = problem(f"def run{signature}: {reference}", "")
+    kernels = [kernel(f"def run(x): {body}", made, name) for name, body in (("right", right), ("wrong", wrong))]
+    assert statuses(kl.bench(*kernels, budget=0, seed=1)) == ["PASSED", "INCORRECT_NUMERICAL"]
+
+
+def test_a_packed_output_is_passed_as_the_reference_shapes_it():
+    copy = problem('def run(x: "float4_e2m1[4, 32]") -> "float4_e2m1[4, 32]": return x.clone()', "")
+    assert judged("def run(x, out): out.view(torch.uint8).copy_(x.view(torch.uint8))", copy).status == "PASSED"
+
+
+def test_a_changed_input_is_part_of_the_failure():
+    failure = kl.bench(kernel("def run(x, y): return x.add_(y)")).failure()
+    assert torch.equal(failure.expected["x"], failure.inputs["x"]) and torch.equal(failure.got["x"], failure.got["out"])
