@@ -25,13 +25,15 @@ class Subjects:
     """What is timed. A round calls each subject once."""
 
     count = 1
+    goes_first: int | None = None
+    """`begin_round` may name the subject that has to."""
 
     def prepare(self, subject: int) -> Callable[[], Any]:
         """Set up fresh arguments, and return the call to time."""
         raise NotImplementedError
 
     def begin_round(self, is_last: bool) -> None:
-        """This and `called` may check results. Their time is not taken from the budget."""
+        """This and `called` may draw inputs and check results, for as long again as the budget."""
 
     def called(self, subject: int, result: Any) -> None: ...
 
@@ -111,7 +113,7 @@ class _Sampler:
         self._rounds += 1
         times: list[tuple[float | None, bool]] = [(None, False)] * len(self._order)
         self._aside(self._subjects.begin_round, is_last)
-        for subject in self._order:
+        for subject in sorted(self._order, key=lambda each: each != self._subjects.goes_first):
             milliseconds, result, includes_host_time = self._stopwatches[subject](self._subjects.prepare(subject))
             self._aside(self._subjects.called, subject, result)
             times[subject], result = (milliseconds, includes_host_time), None  # two results would raise the peak
@@ -120,7 +122,6 @@ class _Sampler:
     def _aside(self, function: Callable[..., None], *arguments: Any) -> None:
         began = perf_counter()
         function(*arguments)
-        # Drawing inputs is part of every round. Only what stands out is left off the budget.
         self._checking += min(perf_counter() - began, max(self._plan.budget - self._checking, 0))
 
     def _keep(self, times: list[tuple[float | None, bool]]) -> bool:

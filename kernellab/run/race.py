@@ -75,6 +75,8 @@ class Race(Subjects):
             self._trial.rounds.roll(self._rolls)
             self._rolls, self._judge = {}, self._trial.judge()
             self._checking += perf_counter() - began
+        # After the baseline, an idle kernel's torch.empty would be handed the memory of the right answer.
+        self.goes_first = self.count - 1 if self._judge else None
 
     def prepare(self, subject: int) -> Callable[[], Any]:
         chosen = self._subjects[subject]

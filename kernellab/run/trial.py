@@ -140,7 +140,7 @@ class Trial:
         function = functools.partial(subject.built.function, *inputs, *(passed or ()))
         return Call(function, inputs, passed, self._arena.guard() if guarded else [])
 
-    def require_right(self, judge: Judge, call: Call, preface: str = "", may_rerun: bool = True) -> Verdict:
+    def require_right(self, judge: Judge, call: Call, preface: str = "") -> Verdict:
         self.harness.integrity.verify()
         verdict = judge.verdict(call.outputs, call.inputs)
         breaches = [guard.breach(name, size) for name, size, guard in call.guards]
@@ -151,7 +151,7 @@ class Trial:
             self._earlier = {name: spread_sample(each) for name, each in judge.answer.expected.items()}
             return verdict
         self._require_settled(call, waits=True)
-        rerun = functools.cache(self._rerun_poisoned) if call.passed and may_rerun else None
+        rerun = functools.cache(self._rerun_poisoned) if call.passed else None
         verdict = judge.explain(verdict, Clues(self._earlier, rerun))
         is_ignored = call.passed and isinstance(call.returned, torch.Tensor)
         is_ignored = is_ignored and not any(call.returned is output for output in call.passed or ())

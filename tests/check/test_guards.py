@@ -24,6 +24,10 @@ WRONG = {
         "calls = []\ndef run(x, y, out):\n    calls.append(1)\n    if len(calls) < 9: torch.add(x, y, out=out)",
         ("INCORRECT_NUMERICAL", "wrong in timed call"),
     ),
+    "goes idle, and returns the memory that the reference has freed": (
+        "calls = []\ndef run(x, y):\n    calls.append(1)\n    return x + y if len(calls) < 9 else torch.empty_like(x)",
+        ("INCORRECT_NUMERICAL", "wrong in timed call"),
+    ),
     "relies on stale memory": (
         "def run(x, y):\n    out = torch.empty_like(x)\n    out[:-2] = (x + y)[:-2]\n    return out",
         ("INCORRECT_NUMERICAL", "The last 2 elements were never written, and hold what torch.empty left."),

@@ -140,3 +140,10 @@ def test_an_unsteady_run_says_why(times, said):
 def test_a_bad_plan_is_bad_input(bad):
     with pytest.raises(BadInput, match=next(iter(bad))):
         Plan(**bad)
+
+
+def test_a_subject_can_insist_on_going_first(scripted):
+    script = Script(1, 1)
+    script.goes_first = 1
+    sample(scripted, script, Plan(samples=10, warmup=0))
+    assert set(script.events[1::3]) == {1}
