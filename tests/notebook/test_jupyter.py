@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+import urllib.parse
 import urllib.request
 
 import psutil
@@ -106,6 +108,11 @@ def test_no_process_outlives_the_notebook(tmp_path, ending):
         wait_for(lambda: not any(map(is_alive, descendants)), 20)
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def test_kernellab_lab_opens_a_copy_of_the_first_tutorial_and_keeps_edits(tmp_path):
     copy = tmp_path / "kernellab-tutorials" / TUTORIALS[0].name
     copy.parent.mkdir()
@@ -120,6 +127,7 @@ def test_kernellab_lab_opens_a_copy_of_the_first_tutorial_and_keeps_edits(tmp_pa
             browser = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             browser.addheaders = [("Authorization", "token t")]
             assert address.startswith("http://127.0.0.1:")
+            wait_for(lambda: is_listening(urllib.parse.urlsplit(address).port))  # the record is written before that
             assert f"/lab/tree/{copy.name}" in browser.open(address).url
             assert b"My own notes" in browser.open(f"{address}api/contents/{copy.name}").read()
         finally:
