@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..extents import span_bytes
 from ..tensors.arena import GUARD_BYTES, Guard, poison_byte
-from ..tensors.pool import span_bytes
 
 _FACTORIES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 

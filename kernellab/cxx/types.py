@@ -5,6 +5,9 @@ import itertools
 import re
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
+
+from ..errors import CompileError
 
 _SIZES = {"bool": 1, "char": 1, "short": 2, "half": 2, "bfloat16": 2, "int": 4, "uint": 4, "unsigned": 4, "float": 4}
 _SIZES |= {"double": 8, "long": 8, "size_t": 8}
@@ -44,6 +47,13 @@ class Type:
     @classmethod
     def decode(cls, code: int) -> "Type":
         return cls(Kind(code & 15), code >> 4 & 7, bool(code >> 7 & 1), code >> 8)
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise CompileError(f"The library does not load: {str(error).replace(f'{path}: ', '')}") from None
 
 
 class _Export(ctypes.Structure):

@@ -11,8 +11,8 @@ from ..cxx.backend import Arguments, HostEntry, KernelEntry, Loaded
 from ..cxx.diagnostics import Rejected
 from ..cxx.observations import note_launch
 from ..cxx.program import Program
-from ..cxx.types import Export, Type
-from ..errors import CompileError, KernelFault, Unsupported
+from ..cxx.types import Export, Type, open_library
+from ..errors import KernelFault, Unsupported
 from . import nvcc, nvrtc
 from .driver import Function, Gpu
 
@@ -57,10 +57,7 @@ class GpuBackend:
 
     def _load_library(self, program: Program, kernels: Sequence[str], host_function: str | None) -> Loaded:
         path = nvcc.build_library(program, [*kernels, *filter(None, [host_function])], self.gpu.architecture)
-        try:
-            library = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise CompileError(f"The library does not load: {str(error).replace(f'{path}: ', '')}") from None
+        library = open_library(path)
         library.kernellab_last_error.restype = library.kernellab_call.restype = ctypes.c_char_p
         library.kernellab_driver_function.restype = ctypes.c_void_p
         self.gpu.enter()

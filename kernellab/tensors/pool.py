@@ -7,6 +7,8 @@ from typing import Any, TypeGuard
 
 import torch
 
+from ..extents import span_bytes
+
 ALIGNMENT = 256
 MAX_SHIFT = 2048
 
@@ -40,12 +42,6 @@ class ShiftingMemoryPoolAllocator:
 
 def can_be_placed(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_quantized
-
-
-def span_bytes(tensor: torch.Tensor) -> int:
-    """From its first element to the end of its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 class Slot:

@@ -16,9 +16,10 @@ import torch
 
 from ... import host
 from ...cxx.program import Program
-from ...errors import CompileError, KernelFault
+from ...cxx.types import open_library
+from ...errors import KernelFault
+from ...extents import byte_range
 from ...openmp import parallel_address
-from ..extents import byte_range
 from .build import LAYOUT, LIBRARY, build_runtime
 from .places import Places
 from .report import conclude
@@ -69,10 +70,7 @@ class Library:
     def __init__(self, folder: Path, program: Program) -> None:
         self.path = folder / LIBRARY
         self.runtime = load_runtime(build_runtime())
-        try:
-            self.code = ctypes.CDLL(str(self.path))
-        except OSError as error:
-            raise CompileError(f"The library does not load: {str(error).replace(f'{self.path}: ', '')}") from None
+        self.code = open_library(self.path)
         self._places = Places(self.path, program)
         layout = json.loads((folder / LAYOUT).read_text())
         symbols = [_Symbol(*numbers, name.encode()) for *numbers, name in layout["symbols"]]

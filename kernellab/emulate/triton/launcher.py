@@ -11,9 +11,9 @@ import torch
 
 from ... import host
 from ...errors import KernelFault, KernelLabError, Unsupported, plural
+from ...extents import byte_range
 from ...locations import Location, jit_functions
 from ...openmp import parallel_address
-from ..extents import byte_range
 from .native import Fault, NativeKernel, runtime
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
