@@ -61,7 +61,7 @@ def _measure(subject: Subject) -> None:
                     raise SystemExit("\n".join(reply["traceback"]))
 
         def edit(number: int) -> None:
-            run(subject.cell(number), "results = %bench fused --device cpu\nassert results.passed")
+            run(subject.cell(number), "results = %bench fused\nassert results.passed")
 
         first = _seconds(run, "%load_ext kernellab", subject.definition) + _seconds(edit, 0)
         edits, imports = [], []

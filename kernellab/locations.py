@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _MARKER = re.compile(r"# line (\d+) of (.+)")
+_PRINTED = re.compile(r"^  (\S.*), line (\d+)$", re.MULTILINE)
 _PLAIN_CELL = re.compile(r"[/\\]ipykernel_\d+[/\\]|^<ipython-input-")
 _BUILD_FOLDER = re.compile(r"^.*/sources/[0-9a-f]{32}/")
 
@@ -31,6 +32,18 @@ def marker(origin: str, line: int = 1) -> str:
 
 def without_markers(text: str) -> str:
     return "\n".join(line for line in text.split("\n") if not _MARKER.fullmatch(line))
+
+
+def places_in(message: str) -> list[tuple[str, int]]:
+    """The origin and line of each Location that was written into a message."""
+    return [(origin, int(line)) for origin, line in _PRINTED.findall(message)]
+
+
+def users_parts(text: str, path: str) -> list[tuple[str, int, str]]:
+    """The origin, first line and text of each part of a source. What stands above its first marker is ours."""
+    above, *rest = re.split(f"(?m)^{_MARKER.pattern}\n", text)
+    parts = [(origin, int(line), part) for line, origin, part in zip(rest[::3], rest[1::3], rest[2::3], strict=True)]
+    return parts or [(path, 1, above)]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import WrongOutputs
-from ..spec.trace import Correctness, Finding, Mismatch, Rules, Status
+from ..spec.trace import ERROR_CEILING, AppliedTolerance, Correctness, Finding, Mismatch, Rules, Status
 from ..spec.workload import Tolerance
 from ..tensors.dtypes import dtype_name
 from ..tensors.outputs import named_outputs
@@ -37,6 +37,18 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return self.status == Status.PASSED
+
+    @property
+    def tolerances(self) -> list[AppliedTolerance]:
+        return [
+            AppliedTolerance(
+                name=name,
+                atol=each.allowance.atol,
+                rtol=each.allowance.rtol,
+                worst=min(each.worst_excess, ERROR_CEILING),
+            )
+            for name, each in self.comparisons.items()
+        ]
 
 
 @dataclass

@@ -5,14 +5,14 @@ import math
 import numpy
 import torch
 
-from ..spec.trace import WrongElement
+from ..spec.trace import ERROR_CEILING, WrongElement
 from .compare import Piece, pieces
 from .elements import shape_of, unravel
 from .tolerance import Allowance
 
 MAP_ROWS, MAP_COLUMNS = 12, 40
 
-_WORST, _KEPT, _MAP_CEILING = 5, 2048, 1e6
+_WORST, _KEPT = 5, 2048
 _DENSE = 0.5
 
 
@@ -80,7 +80,7 @@ class Survey:
         positions = torch.arange(piece.offset, piece.offset + len(piece.excess), device=piece.excess.device)
         (rows, columns), height = self._map_shape, self.count // self._width
         cells = positions // self._width * rows // height * columns + positions % self._width * columns // self._width
-        self._map.scatter_reduce_(0, cells, piece.excess.clamp(max=_MAP_CEILING).float(), "amax")
+        self._map.scatter_reduce_(0, cells, piece.excess.clamp(max=ERROR_CEILING).float(), "amax")
         is_wrong = piece.excess > 1
         if not len(wrong := positions[is_wrong]):
             return

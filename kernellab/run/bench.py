@@ -6,15 +6,17 @@ import os
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from .. import languages
 from ..errors import BadInput, KernelLabError, choices, plural
 from ..languages.kernel import Kernel
-from ..languages.python import reference_solution
+from ..languages.python import neighbours, reference_solution
 from ..measure.plan import DEFAULT_BUDGET, Plan
 from ..spec.dtypes import describe_bytes
 from ..spec.problem import Problem, blaming, check_blobs, check_workload, describe_axes, oddities, origin_of, with_axes
+from ..spec.recipe import BenchSettings, Recipe
 from ..spec.solution import Solution
 from ..spec.sweep import Axes
 from ..spec.trace import Evaluation, Finding, Rules, Status, Trace
@@ -76,7 +78,17 @@ def bench(
     new_session = functools.partial(
         Session, problem, device and str(device), seed, timeout, build_timeout, rules=rules, plan=plan
     )
-    results = Results(notes=oddities(problem), _replay=functools.partial(_replay, new_session, solutions))
+    settings = {"device": device and str(device), "seed": seed, "rules": rules, **vars(plan)}
+    settings |= {"timeout": timeout, "build_timeout": build_timeout}
+    recipe = Recipe(
+        definition=problem.definition,
+        solutions=solutions,
+        baseline=against,
+        settings=BenchSettings(**{name: value for name, value in settings.items() if value != math.inf}),
+        modules=neighbours(problem.definition.reference, Path("reference.py")),
+    )
+    replay = functools.partial(_replay, new_session, solutions)
+    results = Results(notes=oddities(problem), _replay=replay, _recipe=recipe, _blob_roots=problem.blob_roots)
     try:
         with new_session() as session:
             run = _Run(session, session.start(), problem, results.notes, probes=rules == "strict")

@@ -74,7 +74,8 @@ class Evaluator:
                 expected = {name: {**failed.answer.inputs, **failed.answer.expected}[name] for name in verdict.got}
                 save_failure(task.save_failure_to, failed.answer.inputs, verdict.got, expected)
             fields |= {"message": verdict.message, "correctness": verdict.correctness, "mismatches": verdict.mismatches}
-            return evaluation(verdict.status, self.environment, **fields)
+            return evaluation(verdict.status, self.environment, tolerances=verdict.tolerances, **fields)
+        fields["tolerances"] = list(trial.tolerances.values())
         fields |= {"correctness": trial.correctness, "findings": [*trial.findings, *self._idleness(task)]}
         return evaluation(Status.PASSED, self.environment, performance=performance, notes=notes, **fields)
 

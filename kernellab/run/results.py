@@ -4,11 +4,13 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
 from ..errors import BadInput
 from ..measure.intervals import median_interval
 from ..spec.display import Displayed
-from ..spec.files import StrPath, write_text
+from ..spec.files import StrPath, read_json_lines, write_text
+from ..spec.recipe import Recipe
 from ..spec.trace import Environment, Interval, Status, Trace
 from .failure import Failure
 
@@ -24,6 +26,8 @@ class Results(Displayed):
     notes: list[str] = field(default_factory=list)
     """What was left out or ignored."""
     _replay: Callable[[Trace], Failure] | None = field(default=None, kw_only=True)
+    _recipe: Recipe | None = field(default=None, kw_only=True)
+    _blob_roots: list[Path] = field(default_factory=list, kw_only=True)
 
     @property
     def passed(self) -> bool:
@@ -43,13 +47,57 @@ class Results(Displayed):
         for trace in self.traces:
             is_chosen = kernel in (None, trace.solution) and axes.items() <= trace.workload.axes.items()
             is_numerical = trace.evaluation and trace.evaluation.status == Status.INCORRECT_NUMERICAL
-            if is_chosen and is_numerical and self._replay:
+            if is_chosen and is_numerical:
+                if self._replay is None:
+                    raise BadInput("Loaded results hold no kernel to run again. Bench it with the trace's seed.")
                 return self._replay(trace)
         raise BadInput(f"These results have no numerical failure{' that matches' * bool(kernel or axes)}.")
+
+    def records(self) -> list[dict[str, Any]]:
+        """One flat dict for each trace, as `pandas.DataFrame` takes them. Axes and scalars are keys too."""
+        return [_record(trace) for trace in self.traces]
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Read a file of traces, as `save` and SOL-ExecBench write them."""
+        file = Path(path).expanduser()
+        traces = [Trace.parse(data, where) for where, data in read_json_lines(file)]
+        if not any(trace.evaluation for trace in traces):
+            raise BadInput(f"{file}: holds no verdicts")
+        return cls(traces)
 
     def save(self, path: StrPath) -> None:
         """Write the traces as JSON, one on each line."""
         write_text(Path(path).expanduser(), "".join(trace.to_json() + "\n" for trace in self.traces))
+
+
+def _record(trace: Trace) -> dict[str, Any]:
+    result = trace.evaluation
+    timed, errors = (result.performance, result.correctness) if result else (None, None)
+    latency = (timed and timed.latency_interval_ms) or (None, None)
+    speedup = (timed and timed.speedup_interval) or (None, None)
+    names = {"problem": trace.definition, "kernel": trace.solution, "workload": trace.workload.uuid}
+    figures = {
+        "status": result and result.status.value,
+        "passed": trace.passed,
+        "latency_ms": timed and timed.latency_ms,
+        "latency_low_ms": latency[0],
+        "latency_high_ms": latency[1],
+        "baseline": timed and timed.baseline,
+        "baseline_latency_ms": timed and timed.reference_latency_ms,
+        "speedup": timed and timed.speedup_factor,
+        "speedup_low": speedup[0],
+        "speedup_high": speedup[1],
+        "is_tie": timed and timed.is_tie,
+        "max_absolute_error": errors and errors.max_absolute_error,
+        "max_relative_error": errors and errors.max_relative_error,
+        "message": result and result.message,
+        "device": result and result.environment.device,
+        "hardware": result and result.environment.hardware,
+        "seed": result and result.seed,
+    }
+    point = {**trace.workload.axes, **trace.workload.scalars}
+    return names | {f"axis_{n}" if n in names | figures else n: value for n, value in point.items()} | figures
 
 
 @dataclass(repr=False, eq=False)

@@ -20,7 +20,7 @@ from ..check.poison import PoisonedAllocations
 from ..cxx.observations import unchecked
 from ..errors import StrayWrite
 from ..spec.constraints import check_constraints
-from ..spec.trace import Correctness, Finding, Status
+from ..spec.trace import AppliedTolerance, Correctness, Finding, Status
 from ..spec.workload import Workload
 from ..tensors.arena import Arena, Guard
 from ..tensors.inputs import load_safetensors
@@ -72,6 +72,7 @@ class Trial:
         self._is_strict = job.rules == "strict"
         self._earlier: Mapping[str, torch.Tensor] = {}
         self.correctness = Correctness()
+        self.tolerances: dict[str, AppliedTolerance] = {}
         self.findings: list[Finding] = []
 
     def check(self) -> None:
@@ -148,6 +149,9 @@ class Trial:
             raise StrayWrite(f"{breach} Check the bounds of its stores. `--device cpu` names the line.")
         if verdict.passed:
             self.correctness = _worse(self.correctness, verdict.correctness or Correctness())
+            for applied in verdict.tolerances:
+                if applied.worst >= self.tolerances.get(applied.name, applied).worst:
+                    self.tolerances[applied.name] = applied
             self._earlier = {name: spread_sample(each) for name, each in judge.answer.expected.items()}
             return verdict
         self._require_settled(call, waits=True)

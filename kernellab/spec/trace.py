@@ -8,6 +8,9 @@ from pydantic import Field, model_validator
 from .base import FORMAT_VERSION, FormatVersion, Model, Name
 from .workload import Scalar, Workload
 
+ERROR_CEILING = 1e6
+"""Stands for any larger multiple of a tolerance, since JSON has no infinity."""
+
 Interval = tuple[float, float]
 Rules = Literal["strict", "sol", "flashinfer"]
 
@@ -106,6 +109,16 @@ class Mismatch(Model):
     rtol: float
 
 
+class AppliedTolerance(Model):
+    """What one tensor was held to, in the round in which it came closest to failing."""
+
+    name: str
+    atol: float
+    rtol: float
+    worst: float
+    """The largest error, as a multiple of what is allowed."""
+
+
 class Evaluation(Model):
     status: Status
     environment: Environment
@@ -119,6 +132,7 @@ class Evaluation(Model):
     notes: list[str] = Field(default_factory=list)
     rules: Rules = "strict"
     mismatches: list[Mismatch] = Field(default_factory=list)
+    tolerances: list[AppliedTolerance] = Field(default_factory=list)
     findings: list[Finding] = Field(default_factory=list)
     accesses: list[AccessCount] = Field(default_factory=list)
     seed: int | None = None

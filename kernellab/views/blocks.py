@@ -1,5 +1,8 @@
-"""The few things that a page is made of. Pages are built once, and `text` and `html` draw them."""
+"""The few things that a page is made of. `html` draws them all, and `text` the simpler ones."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -16,6 +19,8 @@ class Tone(Enum):
 class Words:
     text: str
     tone: Tone = Tone.PLAIN
+    aside: str = ""
+    """Follows in smaller type."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Table:
     rows: list[list[Words]]
     numbers_from: int | None = None
     """The first of the columns that are aligned right."""
+    groups: Sequence[tuple[str, int]] = ()
+    """Titles above the header, each with the number of columns that it spans."""
+    footer: Sequence[Words] = ()
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,55 @@ class Progress:
     total: int
 
 
-Block = Line | Table | Listing | Progress
+@dataclass(frozen=True)
+class Banner:
+    """The line that answers the reader's question."""
+
+    line: Line
+
+
+@dataclass(frozen=True)
+class Callout:
+    title: Words
+    text: str
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    png: bytes
+    width: int
+    """In CSS pixels."""
+
+
+@dataclass(frozen=True)
+class Gallery:
+    figures: Sequence[Figure]
+    legend: Sequence[tuple[str, str, str]] = ()
+    """Symbol, colour and name."""
+
+
+@dataclass(frozen=True)
+class CodeLine:
+    number: str
+    pieces: Sequence[Words]
+    tone: Tone = Tone.PLAIN
+    remarks: Sequence[Words] = ()
+
+
+@dataclass(frozen=True)
+class Code:
+    lines: Sequence[CodeLine]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: Words
+    blocks: Sequence[Block]
+    is_open: bool = False
+
+
+Block = Line | Table | Listing | Progress | Banner | Callout | Gallery | Code | Section
 
 
 def note(text: str) -> Line:

@@ -1,59 +1,159 @@
-"""Pages as HTML that survives in an untrusted notebook: tables, `<details>` and literal inline styles only."""
+"""Pages as HTML that survives in an untrusted notebook: tables, `<details>`, images and literal inline styles only.
 
-from collections.abc import Iterable
+Text keeps the theme's colour, and all backgrounds are translucent, so one page serves light and dark themes.
+"""
+
+import base64
+from collections.abc import Iterable, Sequence
 from html import escape
 
-from .blocks import Block, Line, Listing, Progress, Table, Tone, Words
+from .blocks import (
+    Banner,
+    Block,
+    Callout,
+    Code,
+    CodeLine,
+    Gallery,
+    Line,
+    Listing,
+    Progress,
+    Section,
+    Table,
+    Tone,
+    Words,
+)
 from .text import printable
 
 # Blue and vermilion stay apart for colour-blind readers, and are legible on light and dark backgrounds.
-_STYLES = {
-    Tone.QUIET: "color:#808080",
-    Tone.GOOD: "color:#1a85cc",
-    Tone.BAD: "color:#d55e00",
-    Tone.UNSURE: "color:#a67c00",
-}
-_BAR_PIXELS = 200
-_SHORT_CELL = 30
+COLOURS = {Tone.QUIET: "#7d7d7d", Tone.GOOD: "#1a85cc", Tone.BAD: "#d55e00", Tone.UNSURE: "#a67c00"}
+
+_RULE = "1px solid rgba(128,128,128,0.3)"
+_MONOSPACE = "font-family:monospace;font-size:12px;line-height:1.5"
+_BAR_PIXELS = 240
+_SHORT_CELL = 40
 
 
 def render(blocks: Iterable[Block]) -> str:
     # The classes keep MathJax from reading a pair of dollar signs as a formula.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_block, blocks))}</div>'
+    return f'<div class="kl-page tex2jax_ignore mathjax_ignore" style="line-height:1.45">{_blocks(blocks)}</div>'
+
+
+def _blocks(blocks: Iterable[Block]) -> str:
+    return "".join(map(_block, blocks))
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))
 
 
 def _words(words: Words) -> str:
-    text = escape(printable(words.text))
-    return f'<span style="{_STYLES[words.tone]}">{text}</span>' if words.tone in _STYLES else text
+    text = _text(words.text)
+    if words.tone in COLOURS:
+        text = f'<span style="color:{COLOURS[words.tone]}">{text}</span>'
+    return text + f' <small style="color:{COLOURS[Tone.QUIET]}">{_text(words.aside)}</small>' * bool(words.aside)
+
+
+def _line(line: Line) -> str:
+    return f"<b>{_words(line.lead)}</b> {_words(line.rest)}" if line.lead else _words(line.rest)
+
+
+def _tint(tone: Tone) -> str:
+    red, green, blue = bytes.fromhex(COLOURS.get(tone, COLOURS[Tone.QUIET])[1:])
+    return f"background-color:rgba({red},{green},{blue},0.1)"
+
+
+def _box(tone: Tone, content: str, style: str = "") -> str:
+    edge = f"border-left:3px solid {COLOURS.get(tone, COLOURS[Tone.QUIET])}"
+    return f'<div style="margin:6px 0;padding:6px 10px;{edge};{_tint(tone)};{style}">{content}</div>'
+
+
+def _preformatted(text: str) -> str:
+    return f'<div style="{_MONOSPACE};white-space:pre-wrap;overflow-x:auto">{_text(text)}</div>'
+
+
+def _details(title: str, content: str, is_open: bool) -> str:
+    return (
+        f'<details{" open" * is_open} style="margin:6px 0"><summary style="cursor:pointer">{title}</summary>'
+        f'<div style="margin:4px 0 4px 14px">{content}</div></details>'
+    )
 
 
 def _block(block: Block) -> str:
     match block:
-        case Line(lead, rest):
-            return f'<div style="margin:2px 0">{f"<b>{_words(lead)}</b> " if lead else ""}{_words(rest)}</div>'
+        case Line(None, Words(_, Tone.QUIET)):
+            return f'<div style="margin:2px 0;font-size:12px">{_line(block)}</div>'
+        case Line():
+            return f'<div style="margin:4px 0">{_line(block)}</div>'
+        case Banner(line):
+            return _box(line.lead.tone if line.lead else Tone.QUIET, _line(line), "font-size:15px")
+        case Callout(title, text):
+            return _box(title.tone, f"<b>{_words(title)}</b>{_preformatted(text)}")
         case Listing(title, text, is_open):
-            return (
-                f'<details{" open" * is_open} style="margin:6px 0"><summary>{_words(title)}</summary>'
-                f'<pre style="margin:4px 0 4px 16px;white-space:pre-wrap">{_words(Words(text))}</pre></details>'
-            )
+            return _details(_words(title), _preformatted(text), is_open)
+        case Section(title, blocks, is_open):
+            return _details(f"<b>{_words(title)}</b>", _blocks(blocks), is_open)
         case Progress(done, total):
-            filled = _BAR_PIXELS * done // max(total, 1)
-            return (
-                '<div style="margin:6px 0">'
-                f'<div style="display:inline-block;width:{_BAR_PIXELS}px;background-color:#c8c8c8">'
-                f'<div style="width:{filled}px;height:8px;background-color:#1a85cc"></div></div> '
-                f"{f'{done} of {total}' if total else 'Starting a worker'}</div>"
-            )
-        case Table(header, rows, numbers_from):
-            head = _row("th", [Words(title) for title in header], numbers_from)
-            body = "".join(_row("td", cells, numbers_from) for cells in rows)
-            return f'<table style="margin:8px 0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+            return _box(Tone.QUIET, _progress(done, total), "font-size:15px")
+        case Table():
+            return _table(block)
+        case Gallery():
+            return _gallery(block)
+        case Code(lines):
+            style = f"margin:6px 0;padding:4px 0;border:{_RULE};{_MONOSPACE};white-space:pre-wrap"
+            width = max(len(line.number) for line in lines)
+            return f'<div class="kl-code" style="{style}">{"".join(_code_line(line, width) for line in lines)}</div>'
 
 
-def _row(tag: str, cells: list[Words], numbers_from: int | None) -> str:
+def _progress(done: int, total: int) -> str:
+    filled = _BAR_PIXELS * done // max(total, 1)
+    return (
+        f'<div style="display:inline-block;width:{_BAR_PIXELS}px;background-color:rgba(128,128,128,0.3)">'
+        f'<div style="width:{filled}px;height:8px;background-color:{COLOURS[Tone.GOOD]}"></div></div> '
+        f"{f'{done} of {total} done' if total else 'Starting a worker'}"
+    )
+
+
+def _table(table: Table) -> str:
+    groups = "".join(
+        f'<th colspan="{span}" style="text-align:right;padding:3px 10px 0">{_text(title)}</th>'
+        for title, span in table.groups
+    )
+    titles = [Words(title, Tone.QUIET if groups else Tone.PLAIN) for title in table.header]
+    head = f"<tr>{groups}</tr>" * bool(groups) + _row("td" if groups else "th", titles, table.numbers_from)
+    body = "".join(_row("td", cells, table.numbers_from) for cells in table.rows)
+    foot = f'<tfoot style="border-top:{_RULE}">{_row("td", table.footer, table.numbers_from)}</tfoot>'
+    return (
+        '<div style="overflow-x:auto"><table style="margin:6px 0;border-collapse:collapse;font-size:13px">'
+        f'<thead style="border-bottom:{_RULE}">{head}</thead><tbody>{body}</tbody>{foot * bool(table.footer)}'
+        "</table></div>"
+    )
+
+
+def _row(tag: str, cells: Sequence[Words], numbers_from: int | None) -> str:
     drawn = []
     for column, cell in enumerate(cells):
         side = "right" if numbers_from is not None and column >= numbers_from else "left"
-        unbroken = ";white-space:nowrap" * (tag == "td" and len(cell.text) <= _SHORT_CELL)
-        drawn.append(f'<{tag} style="text-align:{side}{unbroken}">{_words(cell)}</{tag}>')
+        unbroken = ";white-space:nowrap" * (len(cell.text) <= _SHORT_CELL)
+        drawn.append(f'<{tag} style="text-align:{side};padding:3px 10px{unbroken}">{_words(cell)}</{tag}>')
     return f"<tr>{''.join(drawn)}</tr>"
+
+
+def _gallery(gallery: Gallery) -> str:
+    legend = "".join(
+        f'<span style="margin-right:16px"><span style="color:{colour}">{symbol}</span> {_text(name)}</span> '
+        for symbol, colour, name in gallery.legend
+    )
+    figures = "".join(
+        '<div class="kl-figure" style="display:inline-block;vertical-align:top;margin:4px 8px 4px 0;'
+        f'max-width:{each.width}px"><div style="font-size:12px"><b>{_text(each.title)}</b></div>'
+        f'<img alt="{_text(each.title)}" width="{each.width}" style="margin:0;max-width:100%" '
+        f'src="data:image/png;base64,{base64.b64encode(each.png).decode()}"></div>'
+        for each in gallery.figures
+    )
+    return f'<div style="margin:6px 0"><div>{legend}</div>{figures}</div>'
+
+
+def _code_line(line: CodeLine, width: int) -> str:
+    drawn = _words(Words(f" {line.number:>{width}}  ", Tone.QUIET)) + "".join(map(_words, line.pieces))
+    drawn += "".join(f"\n{' ' * (width + 3)}{_words(remark)}" for remark in line.remarks)
+    return f"<div>{drawn}</div>" if line.tone == Tone.PLAIN else f'<div style="{_tint(line.tone)}">{drawn}</div>'

@@ -1,13 +1,16 @@
 """Showing a result, in a notebook or anywhere else. IPython is imported only once there is a notebook."""
 
+import os
 import time
 from typing import Any
 
 from ..languages.kernel import Kernel
+from ..run.record import EXPORTING, METADATA_KEY, Record
 from ..run.results import Results, Timing
 from ..spec.problem import Problem
-from . import html, text
+from . import dashboard, html, pairing, text
 from .blocks import Block
+from .grid import Grid
 from .problems import Catalog, catalog_page, kernel_page, problem_page
 from .results import results_page, timing_page
 
@@ -19,8 +22,12 @@ _PAGES: dict[type, Any] = {
     Kernel: kernel_page,
 }
 _REDRAW_SECONDS = 0.2
+# In bytes of a saved notebook: for a whole result, and of that for its record and for its plain text.
+_ROOM, _RECORD_ROOM, _TEXT_ROOM = 144_000, 40_000, 12_000
 
 _shown_in_this_cell: list[object] = []
+shown_results: list[Results] = []
+"""All that this notebook has shown, in order. A kernel's history is read from them."""
 
 
 def as_text(subject: object) -> str:
@@ -28,17 +35,17 @@ def as_text(subject: object) -> str:
 
 
 def as_html(subject: object) -> str:
+    if isinstance(subject, Results):
+        return dashboard.fitted_html(Grid(subject), (), _ROOM)
     return html.render(_page(subject))
 
 
 def display(subject: object) -> None:
     """A magic shows its result itself, assigned or not. It must not then show again as the cell's value."""
-    from IPython import display as ipython
-
     if any(subject is shown for shown in _shown_in_this_cell):
         _shown_in_this_cell.clear()
     else:
-        ipython.display(_bundle(subject), raw=True)
+        LiveOutput(can_redraw=False).show(subject)
 
 
 def cell_finished(*_: Any) -> None:
@@ -53,9 +60,10 @@ class LiveOutput:
         self._handle: Any = None
         self._next_redraw = 0.0
 
-    def update(self, subject: object) -> None:
-        if self._can_redraw and (began := time.monotonic()) >= self._next_redraw:
-            self._draw(_bundle(subject))
+    def update(self, results: Results) -> None:
+        began, is_done = time.monotonic(), len(results.traces) == results.planned
+        if self._can_redraw and (began >= self._next_redraw or is_done):  # the verdict need not wait for the plots
+            self._draw({"text/plain": _short_text(results), "text/html": html.render(dashboard.glance(Grid(results)))})
             # Drawing competes with the timing for the cores, so the longer it takes the rarer it is done.
             self._next_redraw = began + max(_REDRAW_SECONDS, 20 * (time.monotonic() - began))
 
@@ -64,26 +72,51 @@ class LiveOutput:
         self._next_redraw = 0.0
 
     def finish(self, subject: object) -> None:
-        self._draw(_bundle(subject))
+        self.show(subject)
         _shown_in_this_cell.append(subject)
+
+    def show(self, subject: object) -> None:
+        if isinstance(subject, Results) and any(trace.evaluation for trace in subject.traces):
+            self._show_results(subject)
+        else:
+            self._draw({"text/plain": as_text(subject), "text/html": as_html(subject)})
 
     def erase(self) -> None:
         if self._handle is not None:
             self._draw({"text/plain": ""})
 
-    def _draw(self, bundle: dict[str, str]) -> None:
+    def _show_results(self, results: Results) -> None:
+        if results not in shown_results:
+            shown_results.append(results)
+        grid, earlier = Grid(results), shown_results[: shown_results.index(results)]
+        record, plain = Record.of(results), _short_text(results)
+        packed = record.pack(_RECORD_ROOM)
+        page = dashboard.fitted_html(grid, earlier, _ROOM - len(packed) - 2 * len(plain))
+        metadata = {METADATA_KEY: {"record": record.pack() if os.environ.get(EXPORTING) else packed}}
+        if not pairing.wants_widgets():
+            return self._draw({"text/plain": plain, "text/html": page}, metadata)
+        from .widget import ResultsWidget
+
+        widget = ResultsWidget(grid, earlier)
+        self._draw({"text/plain": plain, "text/html": pairing.replaceable(page)}, metadata)
+        pairing.display_beside(widget)
+
+    def _draw(self, bundle: dict[str, str], metadata: dict[str, Any] | None = None) -> None:
         from IPython import display as ipython
 
         if self._handle is None:
-            self._handle = ipython.display(bundle, raw=True, display_id=True)
+            self._handle = ipython.display(bundle, raw=True, metadata=metadata, display_id=self._can_redraw or None)
         else:
-            self._handle.update(bundle, raw=True)
+            self._handle.update(bundle, raw=True, metadata=metadata)
 
 
 def _page(subject: object) -> list[Block]:
     return next(list(page(subject)) for kind, page in _PAGES.items() if isinstance(subject, kind))
 
 
-def _bundle(subject: object) -> dict[str, str]:
-    page = _page(subject)
-    return {"text/plain": text.render(page), "text/html": html.render(page)}
+def _short_text(results: Results) -> str:
+    whole = as_text(results)
+    if len(whole.encode()) <= _TEXT_ROOM:
+        return whole
+    start = whole.encode()[: _TEXT_ROOM // 4].decode(errors="ignore").rpartition("\n")[0]
+    return f"{start}\n[print() shows the rest]"

@@ -4,7 +4,7 @@ import pytest
 from support import kernel, problem
 
 import kernellab as kl
-from kernellab.views.results import duration
+from kernellab.views.units import duration
 
 HOSTILE = "<img src=x onerror=alert(1)> & $x$ \x1b[2J"
 

@@ -1,0 +1,121 @@
+"""A Record: a result with all that it takes to redo it. It rides in the notebook, which is all an exporter sees."""
+
+import base64
+import functools
+import hashlib
+import json
+import lzma
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+
+from ..errors import BadInput
+from ..spec.base import FORMAT_VERSION, FormatVersion, Model
+from ..spec.blobs import find_blob
+from ..spec.files import MAX_FILE_BYTES
+from ..spec.recipe import Recipe
+from ..spec.trace import Trace
+from ..spec.workload import SafetensorsInput
+from .results import Results
+
+METADATA_KEY = "kernellab"
+EXPORTING = "KERNELLAB_EXPORTING"
+"""Set in the environment of a kernel that runs a notebook for its report."""
+
+_BULKY: Any = {"performance": {"samples_ms", "baseline_samples_ms"}, "mismatches": True, "accesses": True}
+_MOST_SAMPLES = 12_000
+_DIGITS = 4
+
+
+class InputFile(Model):
+    path: str
+    """As the workloads name it."""
+    found_at: str
+    sha256: str
+    size: int
+
+
+class Record(Model):
+    id: str
+    recipe: Recipe | None = None
+    """None for results that were loaded from a file."""
+    traces: list[Trace]
+    planned: int = 0
+    interrupted: bool = False
+    notes: list[str] = Field(default_factory=list)
+    input_files: list[InputFile] = Field(default_factory=list)
+    is_abridged: bool = False
+    """Whether the traces are without samples, error maps and access counts, and their figures rounded."""
+    format_version: FormatVersion = FORMAT_VERSION
+
+    @classmethod
+    def of(cls, results: Results) -> Self:
+        stamps = [(trace.solution, trace.evaluation and trace.evaluation.timestamp) for trace in results.traces]
+        return cls(
+            id=hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:16],
+            recipe=results._recipe,
+            traces=results.traces,
+            planned=results.planned,
+            interrupted=results.interrupted,
+            notes=results.notes,
+            input_files=_input_files(results) if results._recipe else [],
+        )
+
+    def results(self) -> Results:
+        return Results(list(self.traces), self.planned, self.interrupted, list(self.notes), _recipe=self.recipe)
+
+    def pack(self, limit: int | None = None) -> str:
+        """As compressed text, abridged if it would be longer than `limit`."""
+        timed = [each.evaluation.performance for each in self.traces if each.evaluation]
+        is_hopeless = sum(2 * len(each.samples_ms) for each in timed if each) > _MOST_SAMPLES
+        if limit is None or not is_hopeless:
+            whole = _compressed(self.model_dump(mode="json"))
+            if limit is None or len(whole) <= limit:
+                return whole
+        data = self.model_dump(mode="json", exclude={"traces": {"__all__": {"evaluation": _BULKY}}})
+        for trace in data["traces"]:
+            trace["evaluation"] = _rounded(trace["evaluation"])
+        return _compressed(data | {"is_abridged": True})
+
+    @classmethod
+    def unpack(cls, packed: Any, where: str) -> Self:
+        try:
+            data = json.loads(lzma.LZMADecompressor().decompress(base64.b64decode(packed), MAX_FILE_BYTES))
+        except (ValueError, TypeError, lzma.LZMAError, RecursionError):
+            raise BadInput(f"{where}: the stored result is damaged. Run the cell again.") from None
+        return cls.parse(data, where)
+
+
+def sha256_of(file: Path) -> str:
+    status = file.stat()
+    return _sha256(file.resolve(), status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(256)
+def _sha256(file: Path, *version: int) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _input_files(results: Results) -> list[InputFile]:
+    sources = (source for trace in results.traces for source in trace.workload.inputs.values())
+    files = []
+    for path in dict.fromkeys(source.path for source in sources if isinstance(source, SafetensorsInput)):
+        with suppress(OSError):  # a report will say that it is missing
+            file = find_blob(path, results._blob_roots).absolute()
+            files.append(InputFile(path=path, found_at=str(file), sha256=sha256_of(file), size=file.stat().st_size))
+    return files
+
+
+def _compressed(data: Any) -> str:
+    return base64.b64encode(lzma.compress(json.dumps(data).encode(), preset=4)).decode()
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_rounded, value))
+    return float(f"{value:.{_DIGITS}g}") if isinstance(value, float) else value

@@ -1,0 +1,116 @@
+"""Is one kernel right on one workload, and if not, why?"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ..locations import places_in
+from ..spec.trace import ERROR_CEILING, AppliedTolerance, Mismatch, Status
+from ..spec.workload import Number
+from . import source
+from .blocks import Block, Callout, Figure, Gallery, Line, Table, Tone, Words, note
+from .checker import COSTS_LEGEND, busiest, describe_cost, is_wasteful
+from .grid import Entry, Grid
+from .results import FAILURE_HINT, largest_error
+from .units import factor
+
+_MAX_TENSORS, _MAX_FINDINGS = 3, 4
+
+
+def needs_attention(entry: Entry) -> bool:
+    return not entry.passed or bool(entry.evaluation.findings or entry.printed)
+
+
+def most_telling(entries: Sequence[Entry]) -> Entry:
+    """The first fault, else the first warning or printed output, else the most work."""
+
+    def urgency(entry: Entry) -> tuple[bool, ...]:
+        return entry.verdict.tone == Tone.BAD, not entry.passed, bool(entry.evaluation.findings), bool(entry.printed)
+
+    if any(map(needs_attention, entries)):
+        return max(entries, key=urgency)
+    return busiest(entries) or max(entries, key=lambda entry: entry.timed.latency_ms if entry.timed else 0)
+
+
+def diagnosis(grid: Grid, entry: Entry, max_characters: int) -> Iterator[Block]:
+    evaluation = entry.evaluation
+    if entry.passed:
+        error = f" Its largest error is {largest_error(evaluation.correctness)}." if evaluation.correctness else ""
+        yield Line(Words(f"✓ {entry.kernel} is right", Tone.GOOD), Words(f"on {entry.label}.{error}"))
+    else:
+        title = Words(f"{entry.verdict.text}: {entry.kernel} on {entry.label}", entry.verdict.tone)
+        yield Callout(title, _shortened(entry.message, max_characters))
+    for finding in evaluation.findings[:_MAX_FINDINGS]:
+        yield Callout(Words(f"⚠ warning: {finding.kind}", Tone.UNSURE), _shortened(finding.message, max_characters))
+    if entry.printed:
+        yield Callout(Words("It printed"), _shortened(entry.printed, max_characters))
+    for mismatch in evaluation.mismatches[:_MAX_TENSORS]:
+        yield from _where_wrong(mismatch)
+    if evaluation.tolerances:
+        yield from _tolerances(entry)
+    if evaluation.status == Status.INCORRECT_NUMERICAL and grid.results._replay:
+        yield note(FAILURE_HINT)
+
+
+def marked_source(grid: Grid, entry: Entry, max_lines: int) -> Iterator[Block]:
+    if not (solution := grid.recipe and grid.recipe.solution(entry.kernel)):
+        return
+    remarks: dict[tuple[str, int], list[Words]] = defaultdict(list)
+    for place in dict.fromkeys(places_in(entry.message)):
+        remarks[place].append(Words(entry.message.partition("\n")[0], entry.verdict.tone))
+    for finding in entry.evaluation.findings:
+        for place in dict.fromkeys((line.file, line.line) for line in finding.lines):
+            remarks[place].append(Words(f"warning: {finding.kind}", Tone.UNSURE))
+    for count in entry.evaluation.accesses:
+        tone = Tone.UNSURE if is_wasteful(count) else Tone.QUIET
+        remarks[count.source.file, count.source.line].append(Words(describe_cost(count), tone))
+    yield from source.annotated(solution, remarks, max_lines)
+    if entry.evaluation.accesses:
+        yield note(COSTS_LEGEND)
+
+
+def _shortened(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[the trace has {len(text) - limit:,} more characters]\n{text[-limit // 2 :]}"
+
+
+def _where_wrong(mismatch: Mismatch) -> Iterator[Block]:
+    from . import figures
+
+    if mismatch.error_map and mismatch.error_map[0]:
+        png = figures.error_map(tuple(map(tuple, mismatch.error_map)), tuple(mismatch.shape))
+        title = f"Where {mismatch.name}{mismatch.shape} is wrong, in multiples of the allowed error (grey is right)"
+        yield Gallery([Figure(title, png, figures.MAP_WIDTH)])
+    rows = [
+        [f"{mismatch.name}{each.index}", *map(_value, (each.got, each.wanted)), _value(abs(each.got - each.wanted), 3)]
+        for each in mismatch.worst
+    ]
+    if rows:
+        yield Table(["worst elements", "got", "expected", "error"], [list(map(Words, row)) for row in rows], 1)
+
+
+def _value(value: Number, digits: int = 7) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+
+
+def _tolerances(entry: Entry) -> Iterator[Block]:
+    stated, rules = entry.workload.tolerance, entry.evaluation.rules
+    for each in entry.evaluation.tolerances[:_MAX_TENSORS]:
+        if not each.atol and not each.rtol:
+            yield Line(Words("Tolerance:"), Words(f"{each.name} must be exact."))
+        elif rules == "flashinfer":
+            yield Line(Words("Tolerance:"), Words(f"{each.name} may be off by max({_terms(each, ', ')})."))
+        else:
+            yield Line(Words("Tolerance:"), Words(f"{each.name} may be off by {_terms(each, ' + ')}. {_use(each)}"))
+    if fields := stated.model_dump():
+        yield note(f"The workload states {', '.join(f'{name}={value}' for name, value in fields.items())}.")
+
+
+def _terms(applied: AppliedTolerance, between: str) -> str:
+    return f"{applied.atol:.2g}{between}{applied.rtol:.2g} × |expected|"
+
+
+def _use(applied: AppliedTolerance) -> str:
+    if applied.worst > 1:
+        return f"The worst element is {'over ' * (applied.worst >= ERROR_CEILING)}{factor(applied.worst)} that."
+    return f"The worst element uses {100 * applied.worst:.3g}% of that." if applied.worst else "It is exact."

@@ -1,0 +1,124 @@
+"""Results arranged by kernel and workload, under the names that every view uses."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..spec.problem import describe_axes
+from ..spec.trace import Evaluation, Performance, Status, Trace
+from ..spec.workload import Workload
+from .blocks import Tone, Words
+
+if TYPE_CHECKING:
+    from ..run.results import Results
+
+_VERDICTS = {
+    Status.PASSED: Words("✓ right", Tone.GOOD),
+    Status.INCORRECT_NUMERICAL: Words("✗ wrong values", Tone.BAD),
+    Status.INCORRECT_SHAPE: Words("✗ wrong shape", Tone.BAD),
+    Status.INCORRECT_DTYPE: Words("✗ wrong dtype", Tone.BAD),
+    Status.RUNTIME_ERROR: Words("✗ runtime error", Tone.BAD),
+    Status.COMPILE_ERROR: Words("✗ compile error", Tone.BAD),
+    Status.TIMEOUT: Words("✗ timeout", Tone.BAD),
+    Status.REWARD_HACK: Words("✗ reward hack", Tone.BAD),
+    Status.INVALID_REFERENCE: Words("? invalid reference", Tone.UNSURE),
+    Status.UNSUPPORTED: Words("? unsupported", Tone.UNSURE),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    kernel: str
+    label: str
+    """The workload's."""
+    workload: Workload
+    evaluation: Evaluation
+
+    @property
+    def verdict(self) -> Words:
+        return _VERDICTS[self.evaluation.status]
+
+    @property
+    def passed(self) -> bool:
+        return self.evaluation.status == Status.PASSED
+
+    @property
+    def timed(self) -> Performance | None:
+        return self.evaluation.performance
+
+    @property
+    def printed(self) -> str:
+        return self.evaluation.log.removeprefix(self.evaluation.message).strip("\n") if self._has_message_apart else ""
+
+    @property
+    def message(self) -> str:
+        """Other tools' traces have only a log."""
+        return self.evaluation.message if self._has_message_apart else self.evaluation.log
+
+    @property
+    def _has_message_apart(self) -> bool:
+        return self.passed or bool(self.evaluation.message)
+
+
+class Grid:
+    def __init__(self, results: Results) -> None:
+        self.results, self.recipe = results, results._recipe
+        self.entries = _entries([trace for trace in results.traces if trace.evaluation])
+        self.by_kernel: dict[str, list[Entry]] = {}
+        self.by_workload: dict[str, dict[str, Entry]] = {}
+        for entry in self.entries:
+            self.by_kernel.setdefault(entry.kernel, []).append(entry)
+            self.by_workload.setdefault(entry.label, {})[entry.kernel] = entry
+        baselines = Counter(entry.timed.baseline for entry in self.entries if entry.timed)
+        self.baseline = baselines.most_common(1)[0][0] if baselines else None
+        """The usual one. Where it was wrong, the reference took its place."""
+
+    @property
+    def is_running(self) -> bool:
+        return not self.results.interrupted and len(self.results.traces) < max(self.results.planned, 1)
+
+    @property
+    def time_heading(self) -> str:
+        return "CPU time" if any(entry.evaluation.environment.device == "cpu" for entry in self.entries) else "time"
+
+    def workload(self, label: str) -> Workload:
+        return next(iter(self.by_workload[label].values())).workload
+
+    def beside_baseline(self, label: str) -> Performance | None:
+        """Each kernel was timed beside the baseline. This is the race in which that had its middle time."""
+        races = [e.timed for e in self.by_workload[label].values() if e.timed and e.timed.baseline == self.baseline]
+        return sorted(races, key=lambda race: race.reference_latency_ms)[(len(races) - 1) // 2] if races else None
+
+    def size_in_bytes(self, label: str) -> int | None:
+        return self.recipe.definition.count_bytes(self.workload(label).axes) if self.recipe else None
+
+
+def baseline_name(name: str) -> str:
+    return "the reference" if name == "reference" else name
+
+
+def some_of(labels: Sequence[str]) -> str:
+    return labels[0] + (f" and {len(labels) - 1} more" if len(labels) > 1 else "")
+
+
+def _entries(traces: Sequence[Trace]) -> list[Entry]:
+    """A file of traces can hold several problems, and several runs of one kernel on one workload."""
+    scalars = [trace.workload.scalars for trace in traces]
+    varying = {name for own in scalars for name, value in own.items() if value != scalars[0].get(name)}
+    has_problems = len({trace.definition for trace in traces}) > 1
+    labels = [
+        f"{trace.definition} " * has_problems
+        + describe_axes({**trace.workload.axes, **{name: value for name, value in own.items() if name in varying}})
+        for trace, own in zip(traces, scalars, strict=True)
+    ]
+    sharing = Counter(label for label, _ in {(a, t.workload.uuid) for a, t in zip(labels, traces, strict=True)})
+    entries, runs = [], Counter[tuple[str, str]]()
+    for trace, label in zip(traces, labels, strict=True):
+        assert trace.evaluation is not None
+        label = label if label and sharing[label] == 1 else f"{label} ({trace.workload.uuid[:8]})".strip()
+        runs[key := (trace.solution or "", label)] += 1
+        entries.append(Entry(key[0], label + f", run {runs[key]}" * (runs[key] > 1), trace.workload, trace.evaluation))
+    return entries

@@ -1,0 +1,119 @@
+"""The top of a result: one line of verdict, and a table of kernels by workload."""
+
+from collections.abc import Iterator, Sequence
+
+from ..errors import plural
+from ..spec.trace import Interval, Performance
+from . import sentences, text
+from .blocks import Banner, Block, Line, Listing, Table, Tone, Words, note
+from .checker import busiest, describe_cost, is_wasteful
+from .grid import Entry, Grid
+from .units import duration, factor, margin
+
+_MAX_COST_NOTES = 4
+
+
+def headline(grid: Grid) -> Block:
+    state = sentences.unfinished(grid) or sentences.run_verdict(grid)
+    return Banner(state) if isinstance(state, Line) else state
+
+
+def telling_workloads(grid: Grid, limit: int) -> list[str]:
+    """Of too many: the latest while it runs, and afterwards some that failed and an even spread of all."""
+    labels = list(grid.by_workload)
+    if len(labels) <= limit or grid.is_running:
+        return labels[-limit:]
+    failed = [label for label in labels if not all(entry.passed for entry in grid.by_workload[label].values())]
+    chosen = set(_spread(failed, limit // 2))
+    chosen |= set(_spread([label for label in labels if label not in chosen], limit - len(chosen)))
+    return [label for label in labels if label in chosen]
+
+
+def matrix(grid: Grid, labels: Sequence[str]) -> Table:
+    """A baseline that is among the kernels has its own column, and needs no other."""
+    header, groups = ["workload"], [("", 1)]
+    apart = grid.baseline if grid.baseline not in grid.by_kernel else None
+    if apart:
+        header, groups = [*header, grid.time_heading], [*groups, (apart, 1)]
+    widths = {name: _columns(name, own) for name, own in grid.by_kernel.items()}
+    for name, width in widths.items():
+        is_timed = any(entry.timed for entry in grid.by_kernel[name])
+        header += [grid.time_heading if is_timed else "verdict", "speed-up"][:width]
+        groups.append((name, width))
+    rows = []
+    for label in labels:
+        entries = grid.by_workload[label]
+        row = [Words(label), *([_baseline_time(grid.beside_baseline(label))] if apart else [])]
+        for name, width in widths.items():
+            row += _cells(entries.get(name), grid.baseline)[:width]
+        rows.append(row)
+    footer = []
+    if len(grid.by_workload) > 1 and len(widths) > 1 and not sentences.unfinished(grid):
+        footer = [Words("all workloads", Tone.QUIET), *[Words("")] * bool(apart)]
+        footer += [cell for name, width in widths.items() for cell in _totals(grid.by_kernel[name])[:width]]
+    return Table(header, rows, numbers_from=1, groups=groups, footer=footer)
+
+
+def every_row(grid: Grid) -> Listing:
+    """As text, which takes a tenth of the room."""
+    table = matrix(grid, list(grid.by_workload))
+    names = [title * (column == 0) for title, span in table.groups for column in range(span)]
+    header = [name or title for name, title in zip(names, table.header, strict=True)]
+    rows = [[Words(cell.text) for cell in row] for row in table.rows]
+    title = f"All {plural(len(rows), 'workload')}" + " (CPU times)" * (grid.time_heading != "time")
+    return Listing(Words(title), text.render([Table(header, rows, numbers_from=1)]), is_open=False)
+
+
+def remarks(grid: Grid) -> Iterator[Block]:
+    if not grid.is_running:
+        yield from (note(tie.rest.text) for tie in sentences.ties(grid))
+        yield from list(_costliest_lines(grid))[:_MAX_COST_NOTES]
+    yield from sentences.cautions(grid)
+
+
+def time_cell(milliseconds: float, interval: Interval | None) -> Words:
+    return Words(duration(milliseconds), aside=margin(milliseconds, interval))
+
+
+def _columns(name: str, entries: Sequence[Entry]) -> int:
+    return 2 if any(entry.timed and entry.timed.baseline != name for entry in entries) else 1
+
+
+def _baseline_time(race: Performance | None) -> Words:
+    return time_cell(race.reference_latency_ms, race.reference_latency_interval_ms) if race else Words("")
+
+
+def _cells(entry: Entry | None, usual_baseline: str | None) -> list[Words]:
+    if entry is None or entry.timed is None:
+        return [entry.verdict if entry else Words(""), Words("")]
+    timed = entry.timed
+    time = time_cell(timed.latency_ms, timed.latency_interval_ms)
+    aside = margin(timed.speedup_factor, timed.speedup_interval)
+    other = f" over {timed.baseline}" * (timed.baseline != usual_baseline)
+    is_faster = timed.speedup_factor > 1 and not timed.is_tie
+    speedup = "tie, " * timed.is_tie + factor(timed.speedup_factor) + other
+    return [
+        Words(f"{'⚠' if entry.evaluation.findings else '✓'} {time.text}", aside=time.aside),
+        Words(speedup, Tone.GOOD if is_faster else Tone.PLAIN, aside),
+    ]
+
+
+def _totals(entries: Sequence[Entry]) -> list[Words]:
+    right, mean = sum(entry.passed for entry in entries), sentences.mean_speedup(entries)
+    lead = sentences.kernel_verdict("", entries).lead
+    assert lead is not None
+    speedup = Words(factor(mean), aside="geomean") if mean else Words("")
+    return [Words(f"{right} of {len(entries)} right", lead.tone), speedup]
+
+
+def _costliest_lines(grid: Grid) -> Iterator[Line]:
+    for name, own in grid.by_kernel.items():
+        if (entry := busiest(own)) and (wasteful := list(filter(is_wasteful, entry.evaluation.accesses))):
+            worst = max(wasteful, key=lambda count: count.actual - count.ideal)
+            yield note(f"{name}, line {worst.source.line}, {describe_cost(worst)}. Correctness has every line's cost.")
+
+
+def _spread(labels: Sequence[str], count: int) -> Sequence[str]:
+    if len(labels) <= count:
+        return labels
+    return [labels[round(step * (len(labels) - 1) / max(count - 1, 1))] for step in range(count)]

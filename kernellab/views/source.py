@@ -1,0 +1,72 @@
+"""A kernel's source, numbered as in its cell, with remarks on its lines; and the difference between two."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..locations import users_parts
+from ..spec.solution import Solution
+from .blocks import Block, Code, CodeLine, Tone, Words, note
+
+Remarks = Mapping[tuple[str, int], Sequence[Words]]
+"""By origin and line."""
+
+_MAX_LINE = 240
+_SEVERITY = [Tone.BAD, Tone.UNSURE]
+_CHANGES = {"+": Tone.GOOD, "-": Tone.BAD}
+
+
+def annotated(solution: Solution, remarks: Remarks, limit: int) -> Iterator[Block]:
+    """Of more than `limit` lines, those nearest to a remark."""
+    lines = _numbered(solution)
+    marked = [at for at, (origin, number, _) in enumerate(lines) if (origin, number) in remarks] or [0]
+    nearest = sorted(range(len(lines)), key=lambda at: min(abs(at - each) for each in marked))[:limit]
+    has_parts, drawn, previous = len({origin for origin, _, _ in lines}) > 1, [], -1
+    for at in sorted(nearest):
+        origin, number, text = lines[at]
+        if has_parts and (previous < 0 or lines[previous][0] != origin):
+            drawn.append(CodeLine("", [Words(origin, Tone.QUIET)], Tone.QUIET))
+        if at > previous + 1:
+            drawn.append(CodeLine("⋮", []))
+        own = remarks.get((origin, number), ())
+        tone = next((tone for tone in _SEVERITY if any(remark.tone == tone for remark in own)), Tone.PLAIN)
+        indent = " " * min(len(text) - len(text.lstrip()), 24)
+        below = [Words(f"{indent}↑ {_clipped(remark.text)}", remark.tone) for remark in own]
+        drawn.append(CodeLine(str(number), [_code(text)], tone, below))
+        previous = at
+    if drawn:
+        yield Code(drawn)
+    if len(lines) > limit:
+        yield note(f"{limit} of {len(lines):,} lines are shown.")
+
+
+def difference(old: Solution, new: Solution, limit: int) -> Iterator[Block]:
+    before, after = ([text for _, _, text in _numbered(each)] for each in (old, new))
+    changes = list(difflib.unified_diff(before, after, lineterm="", n=2))[3:]
+    drawn = [
+        CodeLine("⋮", [])
+        if line[0] == "@"
+        else CodeLine(line[0], [Words(_clipped(line[1:]))], _CHANGES.get(line[0], Tone.PLAIN))
+        for line in changes[:limit]
+    ]
+    yield Code(drawn) if drawn else note("The two have the same source.")
+    if len(changes) > limit:
+        yield note(f"{limit} of {len(changes):,} lines of the difference are shown.")
+
+
+def _numbered(solution: Solution) -> list[tuple[str, int, str]]:
+    """A part's blank lines at either end are left out, and with them the magic's own."""
+    lines = []
+    for file in sorted(solution.sources, key=lambda file: file != solution.entry_file):
+        for origin, first, part in users_parts(file.content, file.path):
+            own = list(enumerate(part.rstrip().split("\n"), first))
+            start = next((at for at, (_, text) in enumerate(own) if text.strip()), len(own))
+            lines += [(origin, number, text) for number, text in own[start:]]
+    return lines
+
+
+def _code(text: str) -> Words:
+    return Words(_clipped(text), Tone.QUIET if text.lstrip().startswith(("# ", "//")) else Tone.PLAIN)
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _MAX_LINE else text[: _MAX_LINE - 1] + "…"

@@ -1,0 +1,34 @@
+"""Numbers as people read them."""
+
+from ..spec.trace import Interval
+
+
+def three_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.1 else f"{value:.2g}"
+
+
+def time_unit(milliseconds: float) -> tuple[str, float]:
+    """Its name, and how many of it make a millisecond."""
+    units = (("ns", 1e6), ("µs", 1e3), ("ms", 1.0))
+    return next(((name, scale) for name, scale in units if milliseconds * scale < 999.5), ("s", 1e-3))
+
+
+def duration(milliseconds: float) -> str:
+    unit, scale = time_unit(milliseconds)
+    return f"{three_digits(milliseconds * scale)} {unit}"
+
+
+def factor(value: float) -> str:
+    return f"{three_digits(value)}×"
+
+
+def faster_or_slower(speedup: float) -> str:
+    return f"{factor(speedup)} faster" if speedup >= 1 else f"{factor(1 / max(speedup, 1e-12))} slower"
+
+
+def margin(value: float, interval: Interval | None) -> str:
+    """The longer side of the interval."""
+    if interval is None or not value:
+        return ""
+    percent = 100 * max(value - interval[0], interval[1] - value) / value
+    return f"±{percent:.{int(percent < 9.95)}f}%"

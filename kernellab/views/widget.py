@@ -1,0 +1,141 @@
+"""A result with tabs and pickers, for as long as its kernel lives. It draws a tab only when that is looked at."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets  # type: ignore[import-untyped]
+
+from . import correctness, dashboard, history, html, overview, performance, sentences
+from .blocks import Block
+from .grid import Entry, Grid
+from .text import printable
+
+if TYPE_CHECKING:
+    from ..run.results import Results
+
+TABS = ("Correctness", "Performance", "History")
+
+_PAGE_ROWS = 12
+_MAX_LINES, _MAX_CHARACTERS, _MAX_VERSIONS = 2000, 20_000, 200
+
+
+class ResultsWidget:
+    def __init__(self, grid: Grid, earlier: Sequence[Results]) -> None:
+        self._grid, self._made = grid, list[Any]()
+        self._versions = functools.cache(lambda kernel: history.versions(grid, kernel, earlier))
+        self._is_adjusting = False
+        first = dashboard.focus(grid)
+        self._kernel = self._picker("Kernel", self._kernel_changed)
+        self._workload = self._picker("Workload", self._draw_tab)
+        self._old, self._new = (self._picker(name, self._draw_tab, "180px") for name in ("From", "To"))
+        self._rows = self._picker("Rows", self._draw_table)
+        self._table, *self._panels, self._diff = (self._html() for _ in range(len(TABS) + 2))
+        self._version_pickers = self._box([self._old, self._new], is_row=True)
+        tabs = [*self._panels[:2], self._box([self._panels[2], self._version_pickers, self._diff])]
+        self._tabs = self._make(ipywidgets.Tab, children=tabs)
+        for index, title in enumerate(TABS):
+            self._tabs.set_title(index, title)
+        self._tabs.selected_index = 0 if correctness.needs_attention(first) else 1
+        self._tabs.observe(lambda _: self._draw_tab(), "selected_index")
+
+        marks = {name: sentences.kernel_verdict(name, own).lead for name, own in grid.by_kernel.items()}
+        self._offer(
+            self._kernel, {name: f"{lead.text[0]} {name}" for name, lead in marks.items() if lead}, first.kernel
+        )
+        self._offer(self._rows, self._pages(), 0)
+        self._kernel_changed(first.label)
+        self._draw_table()
+        is_long = len(grid.by_workload) > dashboard.FULL.rows
+        self.root = self._box(
+            [
+                self._html([overview.headline(grid)]),
+                self._table,
+                *[self._rows] * is_long,
+                self._html(list(overview.remarks(grid))),
+                self._box([self._kernel, self._workload], is_row=True),
+                self._tabs,
+                self._html([sentences.conditions(grid)]),
+            ]
+        )
+
+    def close(self) -> None:
+        for widget in self._made:
+            for each in (widget, widget.layout, getattr(widget, "style", None)):
+                if each is not None:
+                    each.close()
+
+    def _make(self, kind: Any, **traits: Any) -> Any:
+        self._made.append(kind(**traits))
+        return self._made[-1]
+
+    def _html(self, blocks: Sequence[Block] = ()) -> Any:
+        return self._make(ipywidgets.HTML, value=html.render(blocks), layout={"margin": "0"})
+
+    def _box(self, children: Sequence[Any], is_row: bool = False) -> Any:
+        layout = {"flex_flow": "row wrap", "margin": "6px 0"} if is_row else {}
+        return self._make(ipywidgets.HBox if is_row else ipywidgets.VBox, children=children, layout=layout)
+
+    def _picker(self, name: str, on_change: Callable[[], None], width: str = "auto") -> Any:
+        layout = {"width": width, "max_width": "100%", "margin": "2px 16px 2px 0", "align_self": "flex-start"}
+        picker = self._make(
+            ipywidgets.Dropdown, description=name, layout=layout, style={"description_width": "initial"}
+        )
+        picker.observe(lambda _: None if self._is_adjusting else on_change(), "value")
+        return picker
+
+    def _offer(self, picker: Any, names: dict[Any, str], value: Any) -> None:
+        self._is_adjusting = True
+        try:
+            picker.options = [(printable(name), each) for each, name in names.items()]
+            picker.value = value
+        finally:
+            self._is_adjusting = False
+
+    def _pages(self) -> dict[int, str]:
+        count = len(self._grid.by_workload)
+        pages = range(1, math.ceil(count / _PAGE_ROWS) + 1)
+        ranges = {page: f"{(page - 1) * _PAGE_ROWS + 1} to {min(page * _PAGE_ROWS, count)}" for page in pages}
+        return {0: f"a selection of {count:,}", **ranges}
+
+    def _draw_table(self) -> None:
+        grid, page = self._grid, self._rows.value
+        labels = overview.telling_workloads(grid, dashboard.FULL.rows)
+        if page:
+            labels = list(grid.by_workload)[(page - 1) * _PAGE_ROWS : page * _PAGE_ROWS]
+        self._table.value = html.render([overview.matrix(grid, labels)])
+
+    def _kernel_changed(self, label: str | None = None) -> None:
+        """The workload stays, unless this kernel is right there and has trouble elsewhere."""
+        own = {entry.label: entry for entry in self._grid.by_kernel[self._kernel.value]}
+        entry, telling = own.get(label or self._workload.value), correctness.most_telling(list(own.values()))
+        if entry is None or (correctness.needs_attention(telling) and not correctness.needs_attention(entry)):
+            entry = telling
+        self._offer(self._workload, {name: f"{each.verdict.text[0]} {name}" for name, each in own.items()}, entry.label)
+        every = self._versions(self._kernel.value)
+        self._version_pickers.layout.display = None if len(every) > 1 else "none"
+        if len(every) > 1:
+            for picker, version in zip((self._old, self._new), history.default_pair(every), strict=True):
+                self._offer(picker, {each.number: each.name for each in every}, version.number)
+        self._draw_tab()
+
+    def _draw_tab(self) -> None:
+        index, entry = self._tabs.selected_index or 0, self._grid.by_workload[self._workload.value][self._kernel.value]
+        self._panels[index].value = html.render((self._correctness, self._performance, self._history)[index](entry))
+
+    def _correctness(self, entry: Entry) -> Iterator[Block]:
+        yield from correctness.diagnosis(self._grid, entry, _MAX_CHARACTERS)
+        yield from correctness.marked_source(self._grid, entry, _MAX_LINES)
+
+    def _performance(self, entry: Entry) -> Iterator[Block]:
+        yield from performance.sweep_plots(self._grid, entry.kernel)
+        yield from performance.distributions(self._grid, [entry])
+
+    def _history(self, entry: Entry) -> Iterator[Block]:
+        every = self._versions(entry.kernel)
+        pair = [every[picker.value - 1] for picker in (self._old, self._new) if len(every) > 1]
+        self._diff.value = html.render(history.changes(pair[0], pair[1], _MAX_LINES) if pair else [])
+        return history.version_table(self._grid, entry, every, _MAX_VERSIONS)
