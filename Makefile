@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: lab demo test test-gpu bench
+.PHONY: lab demo test test-gpu bench extension
 
 # JupyterLab's own options go in ARGS, as in `make lab ARGS=--no-browser`. So do pytest's, and a benchmark's name.
 lab: $(INSTALLED)
@@ -25,11 +25,16 @@ test-gpu: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# The only target that needs Node. Commit what it writes to extensions/jupyterlab/prebuilt.
+extension:
+	cd extensions/jupyterlab && npm ci && npm run build
+
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Python 3.11 or later is needed: make PYTHON=python3.12')"
 	$(PYTHON) -m venv .venv || (rm -rf .venv; exit 1)
 
-$(INSTALLED): pyproject.toml | $(BIN)/python
+# Even an editable install takes a copy of the extension.
+$(INSTALLED): pyproject.toml extensions/jupyterlab/prebuilt/sources.json | $(BIN)/python
 	@echo "Installing into .venv. The first time this takes a few minutes, as torch is large."
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	@# Second, or pip would take the newest CUDA and then search for a torch that fits it.

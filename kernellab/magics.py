@@ -19,15 +19,19 @@ from IPython.core.magic import (
     needs_local_scope,
     no_var_expand,
 )
+from IPython.display import JSON
 
 from .devices.cpu import emulate_triton
-from .errors import BadInput, Unsupported, choices
+from .errors import BadInput, Unsupported
 from .languages import cells
 from .languages.closure import IMPLICIT_IMPORTS
 from .languages.kernel import Kernel
 from .measure.plan import Plan
+from .notebook import completion
+from .notebook.starters import starter
+from .notebook.state import NotebookState
 from .options import TIMING_OPTIONS, LineParser, add_bench_options, bench_settings, split_axes, unquote
-from .problems import built_in_problems, load_problem
+from .problems import built_in_problems
 from .run.bench import bench
 from .run.call import CALL_BUDGET
 from .run.expression import time_expression
@@ -49,6 +53,14 @@ _KERNEL.add_argument("--lang", metavar="L", help="triton, pytorch or cuda (defau
 _BENCH = LineParser("%bench")
 add_bench_options(_BENCH, baseline="NAME")
 
+# What Tab offers on each magic's line: the parser's flags, and the words that are not flags.
+_LINES = {
+    "%%definition": completion.Syntax(_DEFINITION, completion.new_problem_words),
+    "%definition": completion.Syntax(LineParser("%definition"), completion.problem_words),
+    "%%kernel": completion.Syntax(_KERNEL, completion.new_kernel_words),
+    "%bench": completion.Syntax(_BENCH, completion.kernel_words, flags_of_a_call=TIMING_OPTIONS),
+}
+
 
 def _with_options_of(parser: LineParser) -> Callable[[_Function], _Function]:
     def document(function: _Function) -> _Function:
@@ -62,9 +74,7 @@ def _with_options_of(parser: LineParser) -> Callable[[_Function], _Function]:
 class KernelLabMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self._problems: dict[str, Problem] = {}  # the latest comes last
-        self._kernels: dict[str, Kernel] = {}
-        self._broken: dict[str, str] = {}  # the problem of each kernel whose cell did not build
+        self.state = NotebookState()
 
     @no_var_expand
     @line_cell_magic
@@ -95,7 +105,7 @@ class KernelLabMagics(Magics):
         names, axes = split_axes(words)
         if cell is not None:
             name = _one_name(_DEFINITION, names, "%%definition softmax M=128 N=1024")
-            return self._choose(
+            return self.state.choose(
                 cells.definition(
                     f"%%definition\n{cell}", axes, name=name, namespace=self.shell.user_ns, **vars(options)
                 )
@@ -103,9 +113,10 @@ class KernelLabMagics(Magics):
         if any(value is not None for value in vars(options).values()):
             raise BadInput("--atol, --rtol and --inputs belong to %%definition, with a reference below it.")
         if not words:
-            return Catalog(list(({problem.name: problem for problem in built_in_problems()} | self._problems).values()))
-        problem = self._find_problem(unquote(" ".join(names)))
-        return self._choose(with_axes(problem, axes))
+            built_in = {problem.name: problem for problem in built_in_problems()}
+            return Catalog(list((built_in | self.state.problems).values()))
+        problem = self.state.find_problem(unquote(" ".join(names)), self.shell.user_ns)
+        return self.state.choose(with_axes(problem, axes))
 
     @no_var_expand
     @cell_magic
@@ -147,11 +158,11 @@ class KernelLabMagics(Magics):
         if name in IMPLICIT_IMPORTS or isinstance(namespace.get(name), ModuleType):
             raise BadInput(f"A kernel called {name} would hide the module. Try {name}_version.")
         # If the new text does not build, nothing may go on to report on the old.
-        self._kernels.pop(name, None)
+        self.state.kernels.pop(name, None)
         if isinstance(namespace.get(name), Kernel):
             del namespace[name]
-        problem = self._find_problem(options.problem) if options.problem else self._latest()
-        self._broken[name] = problem.name if problem else ""
+        problem = self.state.find_problem(options.problem, namespace) if options.problem else self.state.latest
+        self.state.broken[name] = problem.name if problem else ""
         kernel = cells.kernel(f"%%kernel\n{cell}", problem, name=name, language=options.lang, namespace=namespace)
         try:
             if printed := try_loading(kernel):
@@ -159,9 +170,9 @@ class KernelLabMagics(Magics):
         except Unsupported as reason:
             print(f"{name} cannot run on this machine. {reason}", file=sys.stderr)
         if problem:
-            self._choose(problem)
-        del self._broken[name]
-        self._kernels[name] = namespace[name] = kernel
+            self.state.choose(problem)
+        del self.state.broken[name]
+        self.state.kernels[name] = namespace[name] = kernel
         return kernel
 
     @no_var_expand
@@ -189,8 +200,8 @@ class KernelLabMagics(Magics):
         output = show.LiveOutput(can_redraw=hasattr(self.shell, "kernel"))
         result: Results | Timing
         if all(part.isidentifier() for name in names for part in name.split(",")):
-            kernels = [self._find_kernel(part, namespace) for name in names for part in name.split(",")]
-            result = self._bench_kernels(kernels or self._kernels_of_latest(), axes, options, namespace, output)
+            kernels = [self.state.find_kernel(part, namespace) for name in names for part in name.split(",")]
+            result = self._bench_kernels(kernels or self.state.kernels_of_latest(), axes, options, namespace, output)
         elif axes or any(value is not None for name, value in vars(options).items() if name not in TIMING_OPTIONS):
             raise BadInput(
                 f"%bench {' '.join(names)} times a call as it stands, and takes no options or axis values "
@@ -211,7 +222,7 @@ class KernelLabMagics(Magics):
     ) -> Results:
         baseline = options.baseline
         if baseline not in (None, "reference", "compile") or isinstance(namespace.get(baseline), Kernel):
-            baseline = self._find_kernel(baseline, namespace)
+            baseline = self.state.find_kernel(baseline, namespace)
         output.begin()
         try:
             return bench(
@@ -221,52 +232,12 @@ class KernelLabMagics(Magics):
             output.erase()
             raise
 
-    def _choose(self, problem: Problem) -> Problem:
-        """Make it the latest problem. Kernels of an earlier one of that name move over to it."""
-        self._problems.pop(problem.name, None)
-        self._problems[problem.name] = problem
-        for kernel in self._kernels.values():
-            if kernel.problem.name == problem.name:
-                kernel.problem = problem
-        return problem
-
-    def _latest(self) -> Problem | None:
-        return next(reversed(self._problems.values()), None)
-
-    def _find_problem(self, name: str) -> Problem:
-        if name in self._problems:
-            return self._problems[name]
-        if isinstance(variable := self.shell.user_ns.get(name), Problem):
-            return variable
-        try:
-            return load_problem(name)
-        except BadInput as error:
-            defined = f" This notebook has: {', '.join(self._problems)}." if self._problems and "/" not in name else ""
-            raise type(error)(f"{error}{defined}") from None
-
-    def _kernels_of_latest(self) -> list[Kernel]:
-        if (problem := self._latest()) is None:
+    def starter(self, language: str, taken: list[str]) -> JSON:
+        """For the JupyterLab extension, which calls this by name: a first cell for the latest problem."""
+        if (problem := self.state.latest) is None:
             raise BadInput(cells.NO_PROBLEM_YET)
-        kernels = [kernel for kernel in self._kernels.values() if kernel.problem.name == problem.name]
-        kernels = [kernel for kernel in kernels if not kernel._is_only_launched_by_hand] or kernels
-        broken = [name for name, its_problem in self._broken.items() if its_problem == problem.name]
-        if broken and not kernels:
-            return [self._find_kernel(broken[0], {})]
-        for name in broken:
-            print(f"{name} is left out: its cell did not build.", file=sys.stderr)
-        if not kernels:
-            raise BadInput(f"{problem.name} has no kernel yet. Write one in a cell that begins %%kernel NAME.")
-        return kernels
-
-    def _find_kernel(self, name: str, namespace: dict[str, Any]) -> Kernel:
-        value = namespace.get(name)
-        if kernel := value if isinstance(value, Kernel) else self._kernels.get(name):
-            return kernel
-        if name in self._broken:
-            raise BadInput(f"The cell of {name} did not build. Mend it and run it again.")
-        if callable(value):
-            raise BadInput(f"{name} was not made by %%kernel. To time it as it is, write a call: %bench {name}(x)")
-        raise BadInput(f"There is no kernel {name}. {choices(name, self._kernels)}")
+        names = {*taken, *self.shell.user_ns, *self.state.kernels, *self.state.broken}
+        return JSON({"source": starter(problem, language, names)})
 
 
 def _one_name(parser: LineParser, words: list[str], example: str) -> str:
@@ -279,5 +250,6 @@ def register(shell: Any) -> None:
     if not torch.cuda.is_available():
         emulate_triton()
     if KernelLabMagics.__name__ not in shell.magics_manager.registry:  # %reload_ext must not forget the kernels
-        shell.register_magics(KernelLabMagics)
+        shell.register_magics(magics := KernelLabMagics(shell))
+        completion.register(shell, magics.state, _LINES)
         shell.events.register("post_run_cell", show.cell_finished)

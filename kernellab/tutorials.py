@@ -1,22 +1,36 @@
 """The tutorials, and a copy of them for the user to edit."""
 
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from .errors import BadInput
 
+FOLDER = "kernellab-tutorials"
+
 _PACKAGE = Path(__file__).parent
 
 
-def copy_tutorials(folder: Path) -> list[Path]:
+def copy_tutorials(folder: Path, advice: str = "Choose another with --folder.") -> list[Path]:
     """Put the tutorials into `folder`, keeping any that are there already. Returns them in order."""
-    shipped = _PACKAGE / "notebooks"
-    originals = sorted((shipped if shipped.is_dir() else _PACKAGE.parent / "notebooks").glob("*.ipynb"))
+    originals = _originals()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for original in originals:
-            if not (folder / original.name).exists():
-                shutil.copyfile(original, folder / original.name)
+            with suppress(FileExistsError), (folder / original.name).open("xb") as copy:
+                copy.write(original.read_bytes())
     except OSError as error:
-        raise BadInput(f"{folder}: cannot be written: {error.strerror}. Choose another with --folder.") from None
+        raise BadInput(f"{folder}: cannot be written: {error.strerror}. {advice}") from None
     return [folder / original.name for original in originals]
+
+
+def first_tutorial_under(root: Path) -> Path:
+    """In `root` itself if that is a copy already, as under `kernellab lab`, and else in a copy made inside it."""
+    if (first := root / _originals()[0].name).is_file():
+        return first
+    folder = root if root.name == FOLDER else root / FOLDER
+    return copy_tutorials(folder, advice="Start Jupyter in another folder.")[0]
+
+
+def _originals() -> list[Path]:
+    shipped = _PACKAGE / "notebooks"
+    return sorted((shipped if shipped.is_dir() else _PACKAGE.parent / "notebooks").glob("*.ipynb"))

@@ -1,12 +1,17 @@
 """What users install is a wheel, not the checkout."""
 
+import hashlib
+import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
 
 import pytest
 from support import CUDA_ADD, ROOT, needs_triton
+
+EXTENSION = ROOT / "extensions" / "jupyterlab"
 
 
 @pytest.fixture(scope="module")
@@ -51,3 +56,28 @@ def test_requirements_accept_an_installed_torch_and_ask_for_triton_only_where_it
     }
     assert "2.11.0+cu128" in needs["torch"] and ("triton" in needs) == wanted
     assert not wanted or all(version in needs["triton"] for version in ("3.6.0", "3.9.0"))
+
+
+def test_the_wheel_installs_the_extension_and_enables_its_server_part(unpacked):
+    (data,) = unpacked.glob("*.data/data")
+    folder = data / "share/jupyter/labextensions/kernellab-jupyterlab"
+    package = json.loads((folder / "package.json").read_text())
+    assert package["name"] == folder.name and (folder / package["jupyterlab"]["_build"]["load"]).is_file()
+    config = json.loads((data / "etc/jupyter/jupyter_server_config.d/kernellab.json").read_text())
+    assert config["ServerApp"]["jpserver_extensions"] == {"kernellab.notebook.server": True}
+
+
+def test_the_prebuilt_extension_is_fresh():
+    patterns = ("package.json", "package-lock.json", "tsconfig.json", "schema/[!.]*", "src/[!.]*")
+    hashes = {
+        path.relative_to(EXTENSION).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for pattern in patterns
+        for path in EXTENSION.glob(pattern)
+    }
+    assert json.loads((EXTENSION / "prebuilt" / "sources.json").read_text()) == hashes, "run `make extension`"
+
+
+def test_the_extension_says_nothing_of_where_it_was_built():
+    assert '"resolved"' not in (EXTENSION / "package-lock.json").read_text()
+    for path in (EXTENSION / "prebuilt").rglob("*.*"):
+        assert not re.search(r"/extensions/jupyterlab|/node_modules/", path.read_text()), path

@@ -1,0 +1,206 @@
+"""Tab completion on a magic's line. Each magic has a `Syntax`; flags and their choices are read from its parser."""
+
+import argparse
+import functools
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from IPython.core import completer
+
+from ..errors import BadInput
+from ..languages import LANGUAGES
+from ..languages.kernel import Kernel
+from ..options import LineParser, split_axes, split_words, unquote
+from ..problems import built_in_problems
+from ..spec.problem import Problem
+from .state import NotebookState
+
+_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?(%%?\w+)\s(.*)")
+_ANNOTATED_SIZES = re.compile(r"""["'](?:\w+\s*:)?\s*[\w.]+\s*\[([^\]"']*)\](?:\s*in\s([^"']*))?["']""")
+_ANNOTATED_SCALAR = re.compile(r"""(\w+)\s*:\s*["']?(?:b?float|int|bool)\d*\b(?!\s*\[)""")
+
+
+@dataclass(frozen=True)
+class Line:
+    """What is known where a word is wanted."""
+
+    names: list[str]
+    """The words before it that are neither options nor axis values."""
+    given_axes: list[str]
+    body: str
+    state: NotebookState
+    namespace: Mapping[str, Any]
+
+    @property
+    def kernels(self) -> dict[str, Kernel]:
+        return self.state.kernels | _variables(self.namespace, Kernel)
+
+
+@dataclass(frozen=True)
+class Offer:
+    words: dict[str, str] = field(default_factory=dict)
+    """Each with its kind, which the front end shows beside it."""
+    paths: bool = False
+    otherwise: dict[str, str] = field(default_factory=dict)
+    """For when none of the words fits."""
+
+    def fitting(self, typed: str) -> list[tuple[str, str]]:
+        best, rest = ([each for each in some.items() if each[0].startswith(typed)] for some in (self.words, self.otherwise))
+        return best or rest
+
+
+@dataclass(frozen=True)
+class Syntax:
+    parser: LineParser
+    words: Callable[[Line], Offer]
+    flags_of_a_call: Collection[str] | None = None
+    """Where the line may be a Python expression instead, the options that go with that."""
+
+
+def kernel_words(line: Line) -> Offer:
+    """`[KERNEL …] [AXIS=V,V …]`"""
+    kernels = line.kernels
+    problems = [kernels[name].problem for name in line.names if name in kernels] or [line.state.latest]
+    axes = [axis for problem in problems if problem for axis in _free_axes(problem)]
+    others = [name for name in kernels if name not in line.names]
+    may_begin_a_call = not (line.names or line.given_axes)
+    variables = dict.fromkeys(_variables(line.namespace, object), "instance") if may_begin_a_call else {}
+    return Offer(dict.fromkeys(others, "kernel") | _axis_words(line, axes), otherwise=variables)
+
+
+def problem_words(line: Line) -> Offer:
+    """`PROBLEM [AXIS=V,V …]`"""
+    if not line.names:
+        return _problems(line)
+    try:
+        problem = line.state.find_problem(unquote(" ".join(line.names)), line.namespace)
+    except BadInput:
+        return Offer()
+    return Offer(_axis_words(line, _free_axes(problem)))
+
+
+def new_problem_words(line: Line) -> Offer:
+    """`NAME [AXIS=V,V …]`, above a reference that need not be finished."""
+    if not line.names:
+        return Offer(dict.fromkeys(line.state.problems, "problem"))
+    sizes = " ".join(part for parts in _ANNOTATED_SIZES.findall(line.body) for part in parts)
+    return Offer(_axis_words(line, [*re.findall(r"\b[^\W\d]\w*", sizes), *_ANNOTATED_SCALAR.findall(line.body)]))
+
+
+def new_kernel_words(line: Line) -> Offer:
+    """`NAME`"""
+    return Offer({} if line.names else dict.fromkeys([*line.state.kernels, *line.state.broken], "kernel"))
+
+
+def _problems(line: Line) -> Offer:
+    names = [*reversed(line.state.problems), *_variables(line.namespace, Problem), *_built_in_names()]
+    return Offer({name if re.fullmatch(r"[\w.-]+", name) else f'"{name}"': "problem" for name in names}, paths=True)
+
+
+def _values(words: Iterable[str]) -> Offer:
+    return Offer(dict.fromkeys(words, "value"))
+
+
+_FLAG_VALUES: dict[str, Callable[[Line], Offer]] = {
+    "--baseline": lambda line: Offer(dict.fromkeys(line.kernels, "kernel") | _values(["compile", "reference"]).words),
+    "--device": lambda _: _values(["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]),
+    "--for": _problems,
+    "--lang": lambda _: _values(name for language in LANGUAGES for name in language.NAMES),
+}
+
+
+def _flag_values(flag: str, action: argparse.Action, line: Line) -> Offer:
+    if flag in _FLAG_VALUES:
+        return _FLAG_VALUES[flag](line)
+    return Offer(paths=True) if action.metavar in ("FILE", "DIR") else _values(map(str, action.choices or ()))
+
+
+@functools.cache
+def _built_in_names() -> list[str]:
+    return [problem.name for problem in built_in_problems()]
+
+
+def _variables(namespace: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    """IPython keeps earlier outputs under names that begin with _."""
+    return {name: value for name, value in namespace.items() if issubclass(type(value), kind) and name[:1] != "_"}
+
+
+def _free_axes(problem: Problem) -> list[str]:
+    definition = problem.definition
+    extra = [axis for workload in problem.workloads for axis in workload.axes if axis not in definition.axes]
+    return [*definition.var_axes, *extra, *(name for name, spec in definition.inputs.items() if spec.shape is None)]
+
+
+def _axis_words(line: Line, axes: Iterable[str]) -> dict[str, str]:
+    return {f"{axis}=": "axis" for axis in axes if axis not in line.given_axes}
+
+
+def _offer(
+    syntax: Syntax, text: str, body: str, state: NotebookState, namespace: Mapping[str, Any]
+) -> tuple[str, Offer | None]:
+    """The end of `text` that is being typed, and what may stand in its place. None leaves that to Python."""
+    *before, word = split_words(f"{text}\0") or [""]
+    if not word.endswith("\0"):  # it is in a comment
+        return "", Offer()
+    word, actions = word[:-1], syntax.parser._option_string_actions
+    flag, others = None, []
+    for each in before:
+        if flag is None and not each.startswith("--"):
+            others.append(each)
+        flag = each if flag is None and each in actions and actions[each].nargs != 0 else None
+    names, _ = split_axes(others)
+    given_axes = [axis for each in others if each not in names for axis in each.partition("=")[0].split(",")]
+    if word.startswith("--") and "=" in word:
+        flag, _, word = word.partition("=")
+    *listed, last = word.split(",")
+    names = [part for name in names for part in name.split(",")]
+    line = Line(names, given_axes, body, state, namespace)
+    if flag:
+        return word, _flag_values(flag, actions[flag], line) if flag in actions else Offer()
+
+    is_call = syntax.flags_of_a_call is not None and not all(name.isidentifier() for name in names)
+    if word.startswith("--") or (word == "-" and not is_call):
+        usable = [each for each in actions if not is_call or actions[each].dest in (syntax.flags_of_a_call or ())]
+        return word, Offer({each: "option" for each in usable if each not in before})
+    if split_axes([word])[1]:  # an axis's values
+        return word, Offer()
+    if is_call or (syntax.flags_of_a_call is not None and not re.fullmatch(r"[\w,]*", word)):
+        return word, None
+    return last, syntax.words(Line([*names, *listed], [*given_axes, *listed], body, state, namespace))
+
+
+class _Nothing(list[Any]):
+    """No completions. IPython lets a matcher silence the others only if it seems to have some."""
+
+    def __len__(self) -> int:
+        return 1
+
+
+def register(shell: Any, state: NotebookState, syntaxes: Mapping[str, Syntax]) -> None:
+    if not hasattr(completer, "context_matcher"):  # before IPython 8.6
+        return
+
+    @completer.context_matcher(identifier="kernellab", priority=1)
+    def match(context: Any) -> dict[str, Any]:
+        lines = context.full_text.split("\n")
+        found = _MAGIC.fullmatch(lines[context.cursor_line][: context.cursor_position])
+        is_first = not "".join(lines[: context.cursor_line]).strip()
+        if not found or found[1] not in syntaxes or (found[1].startswith("%%") and not is_first):
+            return {"completions": []}
+        body = "\n".join(lines[context.cursor_line + 1 :])
+        typed, offer = _offer(syntaxes[found[1]], found[2], body, state, shell.user_ns)
+        if offer is None or not found[2].endswith(typed):
+            return {"completions": []}
+        fitting = [completer.SimpleCompletion(word, type=kind) for word, kind in offer.fitting(typed)]
+        return {
+            "completions": fitting or _Nothing(),
+            "matched_fragment": typed,
+            "ordered": True,
+            "suppress": True,
+            "do_not_suppress": {"IPCompleter.file_matcher"} if offer.paths else set(),
+        }
+
+    shell.Completer.custom_matchers.append(match)

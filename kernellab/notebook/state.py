@@ -1,0 +1,66 @@
+"""The problems and kernels that a notebook's cells have made."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import BadInput, choices
+from ..languages.cells import NO_PROBLEM_YET
+from ..languages.kernel import Kernel
+from ..problems import load_problem
+from ..spec.problem import Problem
+
+
+class NotebookState:
+    def __init__(self) -> None:
+        self.problems: dict[str, Problem] = {}  # the latest comes last
+        self.kernels: dict[str, Kernel] = {}
+        self.broken: dict[str, str] = {}  # the problem of each kernel whose cell did not build
+
+    @property
+    def latest(self) -> Problem | None:
+        return next(reversed(self.problems.values()), None)
+
+    def choose(self, problem: Problem) -> Problem:
+        """Make it the latest problem. Kernels of an earlier one of that name move over to it."""
+        self.problems.pop(problem.name, None)
+        self.problems[problem.name] = problem
+        for kernel in self.kernels.values():
+            if kernel.problem.name == problem.name:
+                kernel.problem = problem
+        return problem
+
+    def find_problem(self, name: str, namespace: Mapping[str, Any]) -> Problem:
+        if name in self.problems:
+            return self.problems[name]
+        if isinstance(variable := namespace.get(name), Problem):
+            return variable
+        try:
+            return load_problem(name)
+        except BadInput as error:
+            defined = f" This notebook has: {', '.join(self.problems)}." if self.problems and "/" not in name else ""
+            raise type(error)(f"{error}{defined}") from None
+
+    def find_kernel(self, name: str, namespace: Mapping[str, Any]) -> Kernel:
+        value = namespace.get(name)
+        if kernel := value if isinstance(value, Kernel) else self.kernels.get(name):
+            return kernel
+        if name in self.broken:
+            raise BadInput(f"The cell of {name} did not build. Mend it and run it again.")
+        if callable(value):
+            raise BadInput(f"{name} was not made by %%kernel. To time it as it is, write a call: %bench {name}(x)")
+        raise BadInput(f"There is no kernel {name}. {choices(name, self.kernels)}")
+
+    def kernels_of_latest(self) -> list[Kernel]:
+        if (problem := self.latest) is None:
+            raise BadInput(NO_PROBLEM_YET)
+        kernels = [kernel for kernel in self.kernels.values() if kernel.problem.name == problem.name]
+        kernels = [kernel for kernel in kernels if not kernel._is_only_launched_by_hand] or kernels
+        broken = [name for name, its_problem in self.broken.items() if its_problem == problem.name]
+        if broken and not kernels:
+            return [self.find_kernel(broken[0], {})]
+        for name in broken:
+            print(f"{name} is left out: its cell did not build.", file=sys.stderr)
+        if not kernels:
+            raise BadInput(f"{problem.name} has no kernel yet. Write one in a cell that begins %%kernel NAME.")
+        return kernels

@@ -1,0 +1,157 @@
+"""Loading JupyterLab takes seconds, so each test goes through the whole of one feature."""
+
+import urllib.error
+import urllib.request
+
+import nbformat
+import pytest
+from support import CUDA_ADD, TRITON_ADD
+
+from kernellab.errors import BadInput
+from kernellab.languages.cuda import recognises
+from kernellab.tutorials import first_tutorial_under
+
+BODIES = [
+    CUDA_ADD,
+    TRITON_ADD,
+    "#include <torch/extension.h>",
+    "# include the bias",
+    'template <int N> extern "C" __global__ void k() {}',
+    "  __device__ float f();",
+    'source = """\n__global__ void k() {}\n"""',
+    "name = '__global__'",
+]
+LINES = {"--lang cuda": True, "--lang='cuda_cpp' # x": True, "# --lang cuda": False, "--for cuda": False}
+
+
+@pytest.fixture
+def expect(browser):
+    from playwright.sync_api import expect
+
+    return expect
+
+
+def languages(lab):
+    return lab.cells.locator(".cm-content").evaluate_all("editors => editors.map(each => each.dataset.language)")
+
+
+def colour(editor, word):
+    return editor.get_by_text(word, exact=True).first.evaluate("token => getComputedStyle(token).color")
+
+
+def choose_from_context_menu(lab, cell, label):
+    lab.editor(cell).click(button="right")
+    lab.page.locator(".lm-Menu-item", has_text=label).click()
+
+
+def dismiss(lab):
+    """Returns what the dialog said."""
+    said = lab.page.locator(".jp-Dialog-body").inner_text()
+    lab.page.locator(".jp-Dialog button.jp-mod-accept").click()
+    lab.page.locator(".jp-Dialog").wait_for(state="detached")
+    return said
+
+
+def test_cuda_is_highlighted_wherever_the_magic_would_build_cuda(lab, expect):
+    cells = {f"%%kernel k\n{body}": recognises(body) for body in BODIES}
+    cells |= {f"%%kernel k {line}\nx": is_cuda for line, is_cuda in LINES.items()}
+    cells |= {f"%%kernel k --lang triton\n{CUDA_ADD}": False, f"%%kernels\n{CUDA_ADD}": False, CUDA_ADD: False}
+    lab.write("colours.ipynb", *cells, nbformat.v4.new_markdown_cell(f"%%kernel k\n{CUDA_ADD}"))
+    lab.open("colours.ipynb", kernel=False)
+    expect(lab.cells.locator(".cm-content")).to_have_count(len(cells) + 1)
+    assert [language == "cuda" for language in languages(lab)] == [*cells.values(), False]
+
+    editor, keyboard = lab.editor(0), lab.page.keyboard
+    for theme in ("Light", "Dark"):
+        lab.set_theme(theme)
+        assert colour(editor, "__global__") == colour(editor, "void") == colour(editor, "if")
+        plain = editor.evaluate("editor => getComputedStyle(editor).color")
+        assert len({plain, colour(editor, "__global__"), colour(editor, "threadIdx")}) == 3
+
+    editor.get_by_text("threadIdx").click()
+    keyboard.press("ControlOrMeta+/")
+    assert "\n    // int i = " in lab.sources[0]
+    editor.fill("%%kernel k\nx = 1")
+    expect(editor).to_have_attribute("data-language", "python")
+    keyboard.press("ControlOrMeta+/")
+    assert lab.sources[0] == "%%kernel k\n# x = 1"
+    keyboard.type("\n__device__")
+    expect(editor).to_have_attribute("data-language", "cuda")
+
+    choose_from_context_menu(lab, 0, "Insert CUDA Starter")
+    assert "no running kernel" in dismiss(lab)
+
+
+def test_starters_and_completion_follow_the_notebooks_problem(lab, expect):
+    lab.write("starters.ipynb", "%load_ext kernellab", "%definition rmsnorm", "")
+    lab.open("starters.ipynb")
+    for cell, advice in enumerate(["Run %load_ext kernellab", "There is no problem yet"]):
+        choose_from_context_menu(lab, cell, "Insert Triton Starter")
+        assert advice in dismiss(lab)
+        lab.command("notebook:run-cell")
+
+    choose_from_context_menu(lab, 2, "Insert CUDA Starter")
+    expect(lab.editor(2)).to_have_attribute("data-language", "cuda")
+    lab.command("kernellab:insert-cuda-starter")
+    lab.command("apputils:activate-command-palette")
+    lab.page.locator(".lm-CommandPalette-input").fill("Triton Starter")
+    lab.page.locator(".lm-CommandPalette-item", has_text="Insert Triton Starter").click()
+    expect(lab.cells).to_have_count(5)
+    names = ["rmsnorm_cuda", "rmsnorm_cuda_2", "rmsnorm_triton"]
+    assert [source.split("\n")[0] for source in lab.sources[2:]] == [f"%%kernel {name} --for rmsnorm" for name in names]
+
+    lab.editor(4).fill("%bench --rules ")
+    lab.page.keyboard.press("Tab")
+    expect(lab.page.locator(".jp-Completer-item .jp-Completer-match")).to_have_text(["strict", "sol", "flashinfer"])
+    assert not lab.errors
+
+
+def test_the_launcher_opens_a_copy_of_the_tutorials_and_keeps_edits(lab, expect):
+    folder = lab.server.root / "kernellab-tutorials"
+    folder.write_text("in the way")
+    lab.start()
+    card = lab.page.locator(".jp-LauncherCard", has_text="kernellab Tutorials")
+    card.click()
+    assert "kernellab-tutorials: cannot be written" in dismiss(lab)
+
+    folder.unlink()
+    first = first_tutorial_under(lab.server.root)
+    lab.write(first, "'my own work'")
+    card.click()
+    expect(lab.editor(0)).to_have_text("'my own work'")
+    assert lab.path == f"kernellab-tutorials/{first.name}"
+
+    stranger = urllib.request.Request(f"{lab.server.url}/kernellab/tutorials", method="POST")
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(stranger)
+
+
+def test_a_root_that_is_a_copy_of_the_tutorials_gets_no_second_one(tmp_path):
+    first = first_tutorial_under(tmp_path)
+    copy = first.parent.rename(tmp_path / "renamed")
+    assert first_tutorial_under(copy) == copy / first.name and not (copy / "kernellab-tutorials").exists()
+    (tmp_path / "kernellab-tutorials").touch()
+    with pytest.raises(BadInput, match="Start Jupyter in another folder"):
+        first_tutorial_under(tmp_path)
+
+
+def test_the_report_button_saves_and_downloads_or_shows_the_servers_error(lab, expect):
+    """Plain HTML stands in for the report, which has tests of its own."""
+    page, address = lab.page, "**/nbconvert/kernellab_report/**"
+    page.route("**/api/nbconvert*", lambda route: route.fulfill(json={"kernellab_report": {"output_mimetype": ""}}))
+    page.route(address, lambda route: route.continue_(url=route.request.url.replace("kernellab_report", "html")))
+    lab.write("a folder/50% #1.ipynb", "before")
+    lab.open("a folder/50% #1.ipynb", kernel=False)
+    lab.editor(0).fill("not_yet_saved")
+    with page.expect_download() as download:
+        page.locator("[data-jp-item-name='kernellab-report']").click()
+    assert download.value.suggested_filename == "50% #1.html"
+    assert "not_yet_saved" in download.value.path().read_text()
+
+    missing = f"{lab.server.url}/nbconvert/html/%3Cb%3Egone.ipynb"
+    page.route(address, lambda route: route.continue_(url=missing))
+    page.locator(".lm-MenuBar-item", has_text="File").click()
+    page.locator(".lm-Menu-item", has_text="Save and Export Notebook As").click()
+    page.locator("#jp-mainmenu-file-notebookexport").get_by_text("kernellab report", exact=True).click()
+    assert "<b>gone.ipynb" in dismiss(lab)
+    expect(page.get_by_text("Making the report")).to_have_count(0)
