@@ -6,7 +6,7 @@ import tempfile
 
 from kernellab.devices.cpu import CpuDevice
 
-from . import cuda_build, cuda_cpu, memory, timing, triton_cpu, turnaround
+from . import cuda_build, cuda_cpu, gpu_timing, memory, timing, triton_cpu, turnaround
 
 BENCHMARKS = {
     "triton_cpu": triton_cpu.main,
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "cuda_build": cuda_build.main,
     "turnaround": turnaround.main,
     "timing": timing.main,
+    "gpu_timing": gpu_timing.main,
     "memory": memory.main,
 }
 

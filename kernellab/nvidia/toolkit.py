@@ -38,12 +38,19 @@ def find_nvcc() -> Nvcc:
 
 @functools.cache
 def header_folders() -> list[Path]:
+    """torch brings only part of CUDA's headers. A whole set, of the same major version, may lie beside nvcc."""
     found = []
     with suppress(ImportError):
         from cuda.pathfinder import find_nvidia_header_directory
 
         found = [find_nvidia_header_directory(part) for part in ("cudart", "cccl")]
-    return list(dict.fromkeys(Path(folder) for folder in found if folder))
+    folders = list(dict.fromkeys(Path(folder) for folder in found if folder))
+    if folders and not _is_whole(folders[0]):
+        with suppress(Unsupported):
+            beside = find_nvcc().path.parents[1] / "include"
+            if _is_whole(beside) and _major_version(beside) == _major_version(folders[0]):
+                return [folder for folder in (beside, beside / "cccl") if folder.is_dir()]
+    return folders
 
 
 def library_folders() -> list[Path]:
@@ -61,6 +68,17 @@ def declares(name: str) -> bool:
     patterns = ("cuda*.h", "crt/*.h", "*_functions.h", "*_intrinsics.h", "*_types.h", "math_constants.h")
     files = (file for folder in header_folders()[:1] for pattern in patterns for file in folder.glob(pattern))
     return any(name.encode() in text and word.search(text) for text in map(Path.read_bytes, files))
+
+
+def _is_whole(headers: Path) -> bool:
+    return (headers / "crt/mma.h").is_file()
+
+
+def _major_version(headers: Path) -> int | None:
+    with suppress(OSError):
+        if found := re.search(rb"#define\s+CUDART_VERSION\s+(\d+)", (headers / "cuda_runtime_api.h").read_bytes()):
+            return int(found[1]) // 1000
+    return None
 
 
 def _pip_folders() -> list[Path]:

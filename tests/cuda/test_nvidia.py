@@ -169,3 +169,17 @@ def test_a_launch_keeps_its_place_in_torchs_current_stream(host):
         torch.cuda._sleep(200_000_000)
         x += 1
         assert add(x, x).eq(2).all()
+
+
+@pytest.mark.parametrize(("version", "is_taken"), [(13010, True), (12080, False)])
+def test_a_toolkits_headers_stand_in_for_the_part_that_torch_brings(tmp_path, monkeypatch, version, is_taken):
+    partial, whole = tmp_path / "pip/include", tmp_path / "cuda/include"
+    for folder, number in ((partial, 13000), (whole, version)):
+        folder.mkdir(parents=True)
+        (folder / "cuda_runtime_api.h").write_text(f"#define CUDART_VERSION  {number}\n")
+    (whole / "crt").mkdir()
+    (whole / "crt/mma.h").touch()
+    (whole / "cccl").mkdir()
+    monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", {"cudart": partial}.get)
+    monkeypatch.setattr(toolkit, "find_nvcc", lambda: toolkit.Nvcc(tmp_path / "cuda/bin/nvcc", ""))
+    assert toolkit.header_folders.__wrapped__() == ([whole, whole / "cccl"] if is_taken else [partial])

@@ -40,7 +40,7 @@ def on_second_workload(statement):
         ("1 / 0", "RUNTIME_ERROR", ["ZeroDivisionError", "line 4"]),
         ("input()", "RUNTIME_ERROR", ["EOFError"]),
         ("x.new_ones(2**45)", "RUNTIME_ERROR", ["Out of memory", "line 4"]),
-        ("bytearray(2**45)", "RUNTIME_ERROR", ["Out of memory", "line 4"]),
+        ("bytearray(2**62)", "RUNTIME_ERROR", ["Out of memory", "line 4"]),
         ("while True: pass", "TIMEOUT", ["still running after 2 s", "--timeout", "line 4"]),
         ("ctypes.PyDLL(None).sleep(1000)", "TIMEOUT", ["line 4"]),
     ],
