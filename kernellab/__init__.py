@@ -26,6 +26,7 @@ _HOMES = {
     "load_safetensors": "tensors.inputs",
     "normalize_outputs": "tensors.outputs",
     "time_call": "run.call",
+    "write_report": "report.write",
 }
 __all__ = list(_HOMES)
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from .languages.cells import load_kernel as load_kernel
     from .languages.kernel import Kernel as Kernel
     from .problems import load_problem as load_problem
+    from .report.write import write_report as write_report
     from .run.bench import bench as bench
     from .run.call import time_call as time_call
     from .run.results import Results as Results

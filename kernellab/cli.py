@@ -12,11 +12,15 @@ from .errors import BadInput, KernelLabError
 from .languages.cells import load_kernel
 from .options import add_bench_options, bench_settings
 from .problems import load_problem
+from .report.bundle import Bundle
+from .report.comparison import closing_page, rerun_page
+from .report.reproduce import Reproducer
 from .run.bench import bench
 from .run.results import Results
-from .spec.files import read_json
+from .spec.files import check_replaceable, read_json
 from .spec.layouts import is_dataset
 from .tutorials import copy_tutorials
+from .views import text
 
 ALL_PASSED, SOME_FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -27,11 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "lab":
             _lab(options.folder, rest)
-        if unknown := [word for word in rest if word.startswith("-")]:
+        if unknown := [word for word in rest if word.startswith("-") or options.command != "bench"]:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         if options.command == "doctor":
             print(doctor.report())
             return ALL_PASSED
+        if options.command != "bench":
+            return _report(options) if options.command == "report" else _reproduce(options)
         return _bench(options, " ".join([*options.axes, *rest]))
     except KernelLabError as error:
         print(f"kernellab: {error}", file=sys.stderr)
@@ -68,6 +74,27 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="FILE", type=Path, help="also write the traces to this file")
     add("--blobs", metavar="DIR", action="append", default=[], help="a folder to look for safetensors inputs under")
     add_bench_options(check, baseline="FILE")
+
+    report = commands.add_parser("report", help="run a notebook, and write it as one HTML file", allow_abbrev=False)
+    report.epilog = "Exit status: 0 if it was written, 1 if a cell failed, 2 for bad input."
+    add = report.add_argument
+    add("notebook", metavar="NOTEBOOK", type=Path)
+    add("-o", "--output", metavar="FILE", type=Path, help="default: the notebook's name, with .html")
+    add("--no-execute", dest="execute", action="store_false", help="take the outputs that are saved in the notebook")
+
+    again = commands.add_parser(
+        "reproduce", help="run a report's benchmarks, and so its code, again", allow_abbrev=False
+    )
+    again.description = (
+        "Run a report's benchmarks again, and compare the results. This runs the code in the report, with your "
+        "rights: use it only on reports that you trust."
+    )
+    again.epilog = "Exit status: 0 if no verdict changed, 1 if one did, 2 if something could not be run."
+    add = again.add_argument
+    add("report", metavar="REPORT", type=Path)
+    add("--device", metavar="D", help="cpu or cuda:N (default: the CPU for what ran on one, else the first GPU)")
+    add("--all", action="store_true", help="also run a GPU's large workloads on a CPU")
+    add("--blobs", metavar="DIR", action="append", default=[], help="a folder with inputs too large for the report")
     return parser
 
 
@@ -88,7 +115,7 @@ def _bench(options: argparse.Namespace, axes: str) -> int:
     if baseline not in (None, "reference", "compile"):
         baseline = load_kernel(baseline, problem)
     if options.output:
-        _check_output(options.output)
+        check_replaceable(options.output, "traces", _holds_traces)
     progress = _Progress(options.json)
     try:
         results = bench(*kernels, axes=axes or None, baseline=baseline, progress=progress, **bench_settings(options))
@@ -97,8 +124,7 @@ def _bench(options: argparse.Namespace, axes: str) -> int:
     if options.json:
         print(*results.notes, sep="\n", end="\n" * bool(results.notes), file=sys.stderr)
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(repr(results).encode(encoding, errors="replace").decode(encoding))
+        _print(repr(results))
     if options.output and results.traces:
         results.save(options.output)
     return INTERRUPTED if results.interrupted else ALL_PASSED if results.passed else SOME_FAILED
@@ -113,15 +139,39 @@ def _problem_path(problem: str, solution: Path) -> str:
     return problem
 
 
-def _check_output(path: Path) -> None:
-    """Before the run, so that its results are not lost after it."""
-    nearest = next(folder for folder in path.absolute().parents if folder.exists())
-    if path.is_dir() or not nearest.is_dir() or not os.access(path if path.exists() else nearest, os.W_OK):
-        raise BadInput(f"{path}: cannot be written")
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if b'"evaluation": {' not in file.readline(1 << 20):
-                raise BadInput(f"{path}: holds something other than traces, and is left as it is. Choose another name.")
+def _holds_traces(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"evaluation": {' in file.readline(1 << 20)
+
+
+def _report(options: argparse.Namespace) -> int:
+    from .report.write import write_report
+
+    _print(f"Wrote {write_report(options.notebook, options.output, execute=options.execute)}")
+    return ALL_PASSED
+
+
+def _reproduce(options: argparse.Namespace) -> int:
+    bundle, progress = Bundle.read(options.report), _Progress(as_json=False)
+    if not any(record.recipe for record in bundle.records):
+        raise BadInput(f"{options.report}: holds no benchmark to run again")
+    roots = [Path(folder).absolute() for folder in (*options.blobs, options.report.parent, ".")]
+    reruns = []
+    for rerun in Reproducer(bundle, roots, options.device, options.all, progress).reruns():
+        progress.erase()
+        reruns.append(rerun)
+        _print(text.render(rerun_page(rerun, len(reruns))) + "\n")
+        if rerun.results.interrupted:
+            return INTERRUPTED
+    _print(text.render(closing_page(reruns)))
+    if any(rerun.changes() for rerun in reruns):
+        return SOME_FAILED
+    return BAD_INPUT if any(rerun.obstacle for rerun in reruns) else ALL_PASSED
+
+
+def _print(message: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(message.encode(encoding, errors="replace").decode(encoding), flush=True)
 
 
 class _Progress:

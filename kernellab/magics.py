@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import keyword
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,9 +33,11 @@ from .notebook.starters import starter
 from .notebook.state import NotebookState
 from .options import TIMING_OPTIONS, LineParser, add_bench_options, bench_settings, split_axes, unquote
 from .problems import built_in_problems
+from .report.transcript import Transcript
 from .run.bench import bench
 from .run.call import CALL_BUDGET
 from .run.expression import time_expression
+from .run.record import EXPORTING
 from .run.results import Results, Timing
 from .run.session import try_loading
 from .spec.problem import Problem, with_axes
@@ -52,6 +55,7 @@ _KERNEL.add_argument("--for", dest="problem", metavar="PROBLEM", help="the probl
 _KERNEL.add_argument("--lang", metavar="L", help="triton, pytorch or cuda (default: detected)")
 _BENCH = LineParser("%bench")
 add_bench_options(_BENCH, baseline="NAME")
+_REPORT = LineParser("%report")
 
 # What Tab offers on each magic's line: the parser's flags, and the words that are not flags.
 _LINES = {
@@ -59,6 +63,7 @@ _LINES = {
     "%definition": completion.Syntax(LineParser("%definition"), completion.problem_words),
     "%%kernel": completion.Syntax(_KERNEL, completion.new_kernel_words),
     "%bench": completion.Syntax(_BENCH, completion.kernel_words, flags_of_a_call=TIMING_OPTIONS),
+    "%report": completion.Syntax(_REPORT, lambda _: completion.Offer(paths=True)),
 }
 
 
@@ -75,6 +80,7 @@ class KernelLabMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self.state = NotebookState()
+        self._transcript = Transcript(shell)
 
     @no_var_expand
     @line_cell_magic
@@ -231,6 +237,25 @@ class KernelLabMagics(Magics):
         except Exception:
             output.erase()
             raise
+
+    @no_var_expand
+    @line_magic
+    def report(self, line: str) -> None:
+        """Write the cells run so far, with their outputs, as one HTML file that `kernellab reproduce` can run again.
+
+            %report                 under the notebook's name
+            %report softmax.html
+
+        Nothing is run again. Text cells are taken from the notebook's file, so save it first. While
+        `kernellab report` runs the notebook, this does nothing.
+        """
+        _, words = _REPORT.read(line)
+        if len(words) > 1:
+            _REPORT.error("give one file, in quotes if its name has spaces")
+        if not os.environ.get(EXPORTING):
+            from .report.write import write_transcript
+
+            print(f"Wrote {write_transcript(self._transcript, unquote(words[0]) if words else None)}")
 
     def starter(self, language: str, taken: list[str]) -> JSON:
         """For the JupyterLab extension, which calls this by name: a first cell for the latest problem."""

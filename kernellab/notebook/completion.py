@@ -48,7 +48,9 @@ class Offer:
     """For when none of the words fits."""
 
     def fitting(self, typed: str) -> list[tuple[str, str]]:
-        best, rest = ([each for each in some.items() if each[0].startswith(typed)] for some in (self.words, self.otherwise))
+        best, rest = (
+            [each for each in some.items() if each[0].startswith(typed)] for some in (self.words, self.otherwise)
+        )
         return best or rest
 
 

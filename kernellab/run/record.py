@@ -22,7 +22,7 @@ from .results import Results
 
 METADATA_KEY = "kernellab"
 EXPORTING = "KERNELLAB_EXPORTING"
-"""Set in the environment of a kernel that runs a notebook for its report."""
+"""The notebook's path, in the environment of a kernel that runs it for its report."""
 
 _BULKY: Any = {"performance": {"samples_ms", "baseline_samples_ms"}, "mismatches": True, "accesses": True}
 _MOST_SAMPLES = 12_000
@@ -32,8 +32,8 @@ _DIGITS = 4
 class InputFile(Model):
     path: str
     """As the workloads name it."""
-    found_at: str
-    sha256: str
+    found_at: str = ""
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
     size: int
 
 

@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +42,14 @@ def normalize_text(text: str) -> str:
 
 
 def read_json(path: Path) -> Any:
-    return _parse_json(read_text(path), path, line=None)
+    return parse_json(read_text(path), path)
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each line's place ("file, line 3") and value."""
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line.strip():
-            yield f"{path}, line {number}", _parse_json(line, path, number)
+            yield f"{path}, line {number}", parse_json(line, path, number)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -70,7 +70,19 @@ def write_text(path: Path, text: str) -> None:
         raise BadInput(f"{path}: cannot be written: {error.strerror}") from None
 
 
-def _parse_json(text: str, path: Path, line: int | None) -> Any:
+def check_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
+    """For before a long run, so that neither its results nor a file of another `kind` are lost after it."""
+    try:
+        nearest = next(folder for folder in path.absolute().parents if folder.exists())
+        if path.is_dir() or not nearest.is_dir() or not os.access(path if path.exists() else nearest, os.W_OK):
+            raise BadInput(f"{path}: cannot be written")
+        if path.is_file() and path.stat().st_size and not is_of_kind(path):
+            raise BadInput(f"{path}: holds something other than {kind}, and is left as it is. Choose another name.")
+    except (OSError, StopIteration):
+        raise BadInput(f"{path}: cannot be written") from None
+
+
+def parse_json(text: str, path: StrPath, line: int | None = None) -> Any:
     where = str(path) if line is None else f"{path}, line {line}"
     too_deep = BadInput(f"{where}: nested deeper than the limit of {MAX_NESTING} levels")
     if not text.strip():

@@ -24,6 +24,7 @@ _PAGES: dict[type, Any] = {
 _REDRAW_SECONDS = 0.2
 # In bytes of a saved notebook: for a whole result, and of that for its record and for its plain text.
 _ROOM, _RECORD_ROOM, _TEXT_ROOM = 144_000, 40_000, 12_000
+_REPORT_ROOM = 2_000_000
 
 _shown_in_this_cell: list[object] = []
 shown_results: list[Results] = []
@@ -90,9 +91,10 @@ class LiveOutput:
             shown_results.append(results)
         grid, earlier = Grid(results), shown_results[: shown_results.index(results)]
         record, plain = Record.of(results), _short_text(results)
-        packed = record.pack(_RECORD_ROOM)
-        page = dashboard.fitted_html(grid, earlier, _ROOM - len(packed) - 2 * len(plain))
-        metadata = {METADATA_KEY: {"record": record.pack() if os.environ.get(EXPORTING) else packed}}
+        is_exporting = bool(os.environ.get(EXPORTING))  # then no notebook is saved, and there is room for all
+        packed = record.pack(None if is_exporting else _RECORD_ROOM)
+        room = _REPORT_ROOM if is_exporting else _ROOM - len(packed) - 2 * len(plain)
+        page, metadata = dashboard.fitted_html(grid, earlier, room), {METADATA_KEY: {"record": packed}}
         if not pairing.wants_widgets():
             return self._draw({"text/plain": plain, "text/html": page}, metadata)
         from .widget import ResultsWidget

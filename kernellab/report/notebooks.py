@@ -1,0 +1,61 @@
+"""Reading a notebook's file, and running it."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from jupyter_client.kernelspec import KernelSpecManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+from traitlets.config import Config
+
+from ..errors import BadInput, KernelLabError
+from ..run.record import EXPORTING
+from ..spec.files import read_json
+from ..views.text import printable
+from .cells import name_of
+
+_MAX_ERROR_CHARACTERS = 2000
+
+
+def read_notebook(path: Path) -> Any:
+    data = read_json(path)
+    if not isinstance(data, dict) or not isinstance(major := data.get("nbformat"), int):
+        raise BadInput(f"{path}: not a Jupyter notebook")
+    if major not in nbformat.versions:
+        raise BadInput(f"{path}: notebook format {major} is unknown to the nbformat installed here")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about cells without ids, which it then gives them
+            notebook = nbformat.convert(nbformat.versions[major].to_notebook_json(data), 4)
+            nbformat.validate(notebook, relax_add_props=True)
+    except (nbformat.ValidationError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise BadInput(f"{path}: not a valid notebook: {str(error).partition(chr(10))[0][:200]}") from None
+    return notebook
+
+
+def execute(notebook: Any, path: Path) -> None:
+    """In a new kernel, in the notebook's folder. Only `notebook` changes, not its file."""
+    wanted = notebook.metadata.get("kernelspec", {}).get("name")
+    begun: list[str] = []
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = []
+    client = NotebookClient(
+        notebook,
+        config=Config(KernelManager={"ip": "127.0.0.1"}),
+        kernel_name=wanted if wanted in KernelSpecManager().find_kernel_specs() else "python3",
+        resources={"metadata": {"path": str(path.absolute().parent)}},
+        on_cell_execute=lambda cell, cell_index: begun.append(name_of(cell, cell_index + 1)),
+        record_timing=False,
+        store_widget_state=False,
+        startup_timeout=120,
+    )
+    try:
+        client.execute(env={**os.environ, EXPORTING: str(path.resolve())})
+    except CellExecutionError as error:
+        why = printable(f"{error.ename}: {error.evalue}")[:_MAX_ERROR_CHARACTERS]
+        raise KernelLabError(f"{path}: {begun[-1]} failed, so no report was written.\n{why}") from None
+    except DeadKernelError:
+        raise KernelLabError(f"{path}: the kernel died in {begun[-1]}, so no report was written.") from None

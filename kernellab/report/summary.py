@@ -1,0 +1,62 @@
+"""The top of a report: each benchmark's verdict, where it ran, and how to redo it."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+
+from ..errors import plural
+from ..run.record import Record
+from ..spec.dtypes import describe_bytes
+from ..spec.trace import Environment
+from ..views import html, sentences
+from ..views.blocks import Block, Line, Tone, Words
+from ..views.grid import Grid
+from .bundle import MAX_EMBEDDED_BYTES, Bundle
+from .markup import data_uri
+
+
+def summary_html(bundle: Bundle, cell_of: Mapping[str, int], failed_cells: Sequence[str], name: str) -> str:
+    """`cell_of` has the cell that shows each record, by the record's id."""
+    rows = "".join(_verdict_row(record, cell_of[record.id]) for record in bundle.records)
+    verdicts = f'<table class="verdicts">{rows}</table>' if rows else "<p>This notebook shows no benchmark.</p>"
+    errors = [Line(Words("An error", Tone.BAD), Words(f"ended {cell}.")) for cell in failed_cells]
+    facts = "".join(f"<dt>{term}</dt><dd>{text}</dd>" for term, text in _facts(bundle, name))
+    return f'<section class="summary"><h2>Summary</h2>{verdicts}{html.render(errors)}<dl>{facts}</dl></section>'
+
+
+def environments(records: Sequence[Record]) -> list[Environment]:
+    every = (trace.evaluation.environment for record in records for trace in record.traces if trace.evaluation)
+    return list({each.to_json(): each for each in every}.values())
+
+
+def _verdict_row(record: Record, cell: int) -> str:
+    grid = Grid(record.results())
+    verdict: Block = sentences.unfinished(grid) or sentences.run_verdict(grid)
+    problems = ", ".join(dict.fromkeys(trace.definition for trace in record.traces))
+    return f'<tr><th><a href="#cell-{cell}">{escape(problems)}</a></th><td>{html.render([verdict])}</td></tr>'
+
+
+def _facts(bundle: Bundle, name: str) -> Iterator[tuple[str, str]]:
+    for each in environments(bundle.records):
+        caveat = ". Times on a CPU say little about a GPU." * (each.device == "cpu")
+        versions = ", ".join(f"{library} {version}" for library, version in each.libs.items())
+        yield "Run on", f"{escape(each.hardware + caveat)}<br><small>{escape(versions)}</small>"
+    for file in {file.sha256: file for record in bundle.records for file in record.input_files}.values():
+        if file.sha256 in bundle.files:
+            state = "is inside this file."
+        elif file.size + sum(len(each) for each in bundle.files.values()) * 3 // 4 > MAX_EMBEDDED_BYTES:
+            state = f"is not inside this file, which holds up to {describe_bytes(MAX_EMBEDDED_BYTES)} of inputs."
+        else:
+            state = "is not inside this file, as it has changed or gone since it was used."
+        described = escape(f"{file.path} ({describe_bytes(file.size)}) {state}")
+        yield "Input", f"{described}<br><small>SHA-256 {file.sha256}</small>"
+    if redone := sum(record.recipe is not None for record in bundle.records):
+        loaded = len(bundle.records) - redone
+        rest = f" It leaves out {plural(loaded, 'result')} loaded from traces." * bool(loaded)
+        yield (
+            "To redo",
+            f"<code>kernellab reproduce</code>, given this file, runs its {plural(redone, 'benchmark')}.{rest}",
+        )
+    if bundle.notebook:
+        address = data_uri("application/x-ipynb+json", json.dumps(bundle.notebook, indent=1).encode())
+        yield "Notebook", f'<a download="{escape(name)}.ipynb" href="{address}">{escape(name)}.ipynb</a>'

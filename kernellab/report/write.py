@@ -1,0 +1,58 @@
+"""Writing a report to its file."""
+
+import os
+from pathlib import Path
+
+import nbformat
+
+from ..errors import BadInput
+from ..run.record import EXPORTING, Record
+from ..run.results import Results
+from ..spec.files import StrPath, check_replaceable, write_text
+from ..views import show
+from . import notebooks
+from .bundle import is_report
+from .page import Origin, report_html
+from .transcript import Transcript, output_of
+
+
+def write_report(source: StrPath | Results, output: StrPath | None = None, *, execute: bool = True) -> Path:
+    """Write one HTML file that shows a notebook, or one result, and that `kernellab reproduce` can run again.
+
+    output: by default the notebook's name with .html, or report.html. Only an earlier report is ever replaced.
+    execute: run the notebook afresh, rather than take the outputs saved in it. Its file is left as it is.
+    """
+    if isinstance(source, Results):
+        if not any(trace.evaluation for trace in source.traces):
+            raise BadInput("these results are empty, so there is nothing to report")
+        target = _target(output or "report.html")
+        cell = nbformat.v4.new_code_cell(outputs=[output_of(source)])
+        notebook, name = nbformat.v4.new_notebook(cells=[cell]), source.traces[0].definition
+        write_text(target, report_html(notebook, name, Path(), Origin.RESULTS))
+        return target
+    if not isinstance(source, str | os.PathLike):
+        raise BadInput(f"write_report takes a notebook's path or the results of bench, not {source!r:.60}")
+    path = Path(source).expanduser()
+    notebook, target = notebooks.read_notebook(path), _target(output or path.with_suffix(".html"))
+    if os.environ.get(EXPORTING) == str(path.resolve()):  # a notebook that reports on itself
+        return target
+    if execute:
+        notebooks.execute(notebook, path)
+    write_text(target, report_html(notebook, path.stem, path.parent, Origin.EXECUTED if execute else Origin.SAVED))
+    return target
+
+
+def write_transcript(transcript: Transcript, output: StrPath | None) -> Path:
+    """The report of the cells that this kernel has run."""
+    file = transcript.notebook_file()
+    name = file.stem if file else Path(output or "report").stem
+    target = _target(output or f"{name}.html")
+    records = list(map(Record.of, show.shown_results))
+    write_text(target, report_html(transcript.notebook(), name, file.parent if file else Path(), Origin.LIVE, records))
+    return target
+
+
+def _target(output: StrPath) -> Path:
+    path = Path(output).expanduser()
+    check_replaceable(path, "a report", is_report)
+    return path
