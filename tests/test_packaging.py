@@ -4,12 +4,15 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from support import CUDA_ADD, ROOT, needs_triton
+from support import ADD, CUDA_ADD, ROOT, needs_triton
+
+from kernellab.cli import main
 
 EXTENSION = ROOT / "extensions" / "jupyterlab"
 
@@ -81,3 +84,33 @@ def test_the_extension_says_nothing_of_where_it_was_built():
     assert '"resolved"' not in (EXTENSION / "package-lock.json").read_text()
     for path in (EXTENSION / "prebuilt").rglob("*.*"):
         assert not re.search(r"/extensions/jupyterlab|/node_modules/", path.read_text()), path
+
+
+def test_a_report_made_in_one_folder_reproduces_from_the_wheel_in_another(unpacked, tmp_path):
+    nbformat = pytest.importorskip("nbformat")
+    here, there = tmp_path / "here", tmp_path / "there"
+    here.mkdir()
+    (here / "helper.py").write_text("def total(x, y): return x + y")
+    cells = [
+        "%load_ext kernellab",
+        "import torch, safetensors.torch\nsafetensors.torch.save_file({'x': torch.ones(8)}, 'x.safetensors')",
+        "%%definition add N=8 --inputs x.safetensors\nimport helper" + ADD.replace("x + y", "helper.total(x, y)"),
+        "%%kernel needs_those_inputs\ndef run(x, y): return 1 + y",
+        "%%kernel wrong\ndef run(x, y): return y",
+        "%bench --samples 6",
+        "%report never.html",
+    ]
+    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))), here / "n.ipynb")
+    before = (here / "n.ipynb").read_bytes()
+    assert main(["report", str(here / "n.ipynb"), "-o", str(there / "r.html")]) == 0
+    assert (here / "n.ipynb").read_bytes() == before and not (here / "never.html").exists()
+    shutil.rmtree(here)
+    done = subprocess.run(
+        [sys.executable, "-m", "kernellab", "reproduce", "r.html"],
+        cwd=there,
+        env={**os.environ, "PYTHONPATH": str(unpacked)},
+        capture_output=True,
+        text=True,
+    )
+    rows = [line.split()[1:4] for line in done.stdout.splitlines() if line.startswith("N=8")]
+    assert done.returncode == 0 and [row[1:] for row in rows] == [["PASSED"] * 2, ["INCORRECT_NUMERICAL"] * 2], done

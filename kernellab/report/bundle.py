@@ -13,9 +13,9 @@ from pydantic import Field
 
 from .. import __version__
 from ..errors import BadInput
-from ..run.record import InputFile, Record, sha256_of
+from ..run.record import Record
 from ..spec.base import FORMAT_VERSION, FormatVersion, Model
-from ..spec.blobs import find_blob, read_header
+from ..spec.blobs import InputFile, find_blob, read_header, sha256_of
 from ..spec.files import parse_json, read_text
 
 MAX_EMBEDDED_BYTES = 20_000_000

@@ -73,7 +73,7 @@ def _has_error(cell: Cell) -> bool:
 
 
 def _without_outputs(notebook: Mapping[str, Any]) -> dict[str, Any]:
-    cleared = {"outputs": [], "execution_count": None}
+    cleared: dict[str, Any] = {"outputs": [], "execution_count": None}
     cells = [{**cell, **cleared} if cell["cell_type"] == "code" else cell for cell in notebook["cells"]]
     metadata = {key: value for key, value in notebook["metadata"].items() if key != "widgets"}
     return {**notebook, "cells": cells, "metadata": metadata}

@@ -11,8 +11,9 @@ from pathlib import Path
 from ..errors import BadInput, KernelLabError
 from ..languages.kernel import Kernel
 from ..run.bench import bench
-from ..run.record import InputFile, Record
+from ..run.record import Record
 from ..run.results import Results
+from ..spec.blobs import InputFile
 from ..spec.files import write_text
 from ..spec.problem import Problem
 from ..spec.recipe import BenchSettings, Recipe
@@ -53,7 +54,7 @@ class Reproducer:
             with _working_in(folder):
                 return bench(
                     *(Kernel(solution, problem) for solution in recipe.solutions),
-                    baseline=recipe.baseline and Kernel(recipe.baseline, problem),
+                    baseline=Kernel(recipe.baseline, problem) if recipe.baseline else None,
                     all_workloads=self.all_workloads or was_on_cpu,
                     progress=self.progress,
                     **settings,

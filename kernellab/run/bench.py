@@ -14,6 +14,7 @@ from ..errors import BadInput, KernelLabError, choices, plural
 from ..languages.kernel import Kernel
 from ..languages.python import neighbours, reference_solution
 from ..measure.plan import DEFAULT_BUDGET, Plan
+from ..spec.blobs import input_files
 from ..spec.dtypes import describe_bytes
 from ..spec.problem import Problem, blaming, check_blobs, check_workload, describe_axes, oddities, origin_of, with_axes
 from ..spec.recipe import BenchSettings, Recipe
@@ -88,11 +89,12 @@ def bench(
         modules=neighbours(problem.definition.reference, Path("reference.py")),
     )
     replay = functools.partial(_replay, new_session, solutions)
-    results = Results(notes=oddities(problem), _replay=replay, _recipe=recipe, _blob_roots=problem.blob_roots)
+    results = Results(notes=oddities(problem), _replay=replay, _recipe=recipe)
     try:
         with new_session() as session:
             run = _Run(session, session.start(), problem, results.notes, probes=rules == "strict")
             workloads = run.choose_workloads(all_workloads)
+            results._input_files = input_files(workloads, problem.blob_roots)
             results.planned = len(workloads) * len(solutions)
             if progress:
                 progress(results)

@@ -1,23 +1,19 @@
 """A Record: a result with all that it takes to redo it. It rides in the notebook, which is all an exporter sees."""
 
 import base64
-import functools
 import hashlib
 import json
 import lzma
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field
 
 from ..errors import BadInput
 from ..spec.base import FORMAT_VERSION, FormatVersion, Model
-from ..spec.blobs import find_blob
+from ..spec.blobs import InputFile
 from ..spec.files import MAX_FILE_BYTES
 from ..spec.recipe import Recipe
 from ..spec.trace import Trace
-from ..spec.workload import SafetensorsInput
 from .results import Results
 
 METADATA_KEY = "kernellab"
@@ -27,14 +23,6 @@ EXPORTING = "KERNELLAB_EXPORTING"
 _BULKY: Any = {"performance": {"samples_ms", "baseline_samples_ms"}, "mismatches": True, "accesses": True}
 _MOST_SAMPLES = 12_000
 _DIGITS = 4
-
-
-class InputFile(Model):
-    path: str
-    """As the workloads name it."""
-    found_at: str = ""
-    sha256: str = Field(pattern="^[0-9a-f]{64}$")
-    size: int
 
 
 class Record(Model):
@@ -60,7 +48,7 @@ class Record(Model):
             planned=results.planned,
             interrupted=results.interrupted,
             notes=results.notes,
-            input_files=_input_files(results) if results._recipe else [],
+            input_files=results._input_files,
         )
 
     def results(self) -> Results:
@@ -86,27 +74,6 @@ class Record(Model):
         except (ValueError, TypeError, lzma.LZMAError, RecursionError):
             raise BadInput(f"{where}: the stored result is damaged. Run the cell again.") from None
         return cls.parse(data, where)
-
-
-def sha256_of(file: Path) -> str:
-    status = file.stat()
-    return _sha256(file.resolve(), status.st_mtime_ns, status.st_size)
-
-
-@functools.lru_cache(256)
-def _sha256(file: Path, *version: int) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
-
-
-def _input_files(results: Results) -> list[InputFile]:
-    sources = (source for trace in results.traces for source in trace.workload.inputs.values())
-    files = []
-    for path in dict.fromkeys(source.path for source in sources if isinstance(source, SafetensorsInput)):
-        with suppress(OSError):  # a report will say that it is missing
-            file = find_blob(path, results._blob_roots).absolute()
-            files.append(InputFile(path=path, found_at=str(file), sha256=sha256_of(file), size=file.stat().st_size))
-    return files
 
 
 def _compressed(data: Any) -> str:

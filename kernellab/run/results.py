@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ..errors import BadInput
 from ..measure.intervals import median_interval
+from ..spec.blobs import InputFile
 from ..spec.display import Displayed
 from ..spec.files import StrPath, read_json_lines, write_text
 from ..spec.recipe import Recipe
@@ -27,7 +28,7 @@ class Results(Displayed):
     """What was left out or ignored."""
     _replay: Callable[[Trace], Failure] | None = field(default=None, kw_only=True)
     _recipe: Recipe | None = field(default=None, kw_only=True)
-    _blob_roots: list[Path] = field(default_factory=list, kw_only=True)
+    _input_files: list[InputFile] = field(default_factory=list, kw_only=True)
 
     @property
     def passed(self) -> bool:

@@ -1,15 +1,20 @@
 """Finding safetensors inputs, and checking them by their headers alone."""
 
+import functools
+import hashlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from pydantic import Field
 from safetensors import SafetensorError, safe_open
 
 from ..errors import BadInput, MissingFile, choices
+from .base import Model
 from .definition import TensorSpec
 from .dtypes import Shape, shape_fits
 from .files import StrPath
-from .workload import SafetensorsInput
+from .workload import SafetensorsInput, Workload
 
 _DTYPES = {
     "F64": "float64",
@@ -27,6 +32,37 @@ _DTYPES = {
     "BOOL": "bool",
 }
 _NO_ROOTS = " in the current folder. To look elsewhere, call load_safetensors with blob_roots"
+
+
+class InputFile(Model):
+    """A file as it was when it was benched."""
+
+    path: str
+    """As the workloads name it."""
+    found_at: str = ""
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    size: int
+
+
+def input_files(workloads: Iterable[Workload], roots: Iterable[StrPath]) -> list[InputFile]:
+    sources = (source for workload in workloads for source in workload.inputs.values())
+    files = []
+    for path in dict.fromkeys(source.path for source in sources if isinstance(source, SafetensorsInput)):
+        with suppress(OSError):  # of an input that the definition does not have
+            file = find_blob(path, roots).absolute()
+            files.append(InputFile(path=path, found_at=str(file), sha256=sha256_of(file), size=file.stat().st_size))
+    return files
+
+
+def sha256_of(file: Path) -> str:
+    status = file.stat()
+    return _sha256(file.resolve(), status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino)
+
+
+@functools.lru_cache(256)
+def _sha256(file: Path, *version: int) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def find_blob(path: str, roots: Iterable[StrPath] | None) -> Path:

@@ -1,5 +1,6 @@
 """Is one kernel right on one workload, and if not, why?"""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +15,7 @@ from .results import FAILURE_HINT, largest_error
 from .units import factor
 
 _MAX_TENSORS, _MAX_FINDINGS = 3, 4
+_FIGURES = re.compile(r"\n(  .* is \S+, and should be \S+|Allowed error: .*)")
 
 
 def needs_attention(entry: Entry) -> bool:
@@ -38,7 +40,7 @@ def diagnosis(grid: Grid, entry: Entry, max_characters: int) -> Iterator[Block]:
         yield Line(Words(f"✓ {entry.kernel} is right", Tone.GOOD), Words(f"on {entry.label}.{error}"))
     else:
         title = Words(f"{entry.verdict.text}: {entry.kernel} on {entry.label}", entry.verdict.tone)
-        yield Callout(title, _shortened(entry.message, max_characters))
+        yield Callout(title, _shortened(_without_figures(entry), max_characters))
     for finding in evaluation.findings[:_MAX_FINDINGS]:
         yield Callout(Words(f"⚠ warning: {finding.kind}", Tone.UNSURE), _shortened(finding.message, max_characters))
     if entry.printed:
@@ -66,6 +68,13 @@ def marked_source(grid: Grid, entry: Entry, max_lines: int) -> Iterator[Block]:
     yield from source.annotated(solution, remarks, max_lines)
     if entry.evaluation.accesses:
         yield note(COSTS_LEGEND)
+
+
+def _without_figures(entry: Entry) -> str:
+    """The worst elements and the tolerance follow, at more length."""
+    evaluation = entry.evaluation
+    has_tables = 0 < len(evaluation.mismatches) <= _MAX_TENSORS and 0 < len(evaluation.tolerances) <= _MAX_TENSORS
+    return _FIGURES.sub("", entry.message) if has_tables else entry.message
 
 
 def _shortened(text: str, limit: int) -> str:

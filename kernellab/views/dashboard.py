@@ -84,7 +84,7 @@ def _page(grid: Grid, earlier: Sequence[Results], detail: Detail) -> Iterator[Bl
     left_out = [note(f"{len(chosen)} of {len(telling)} kernels are shown here.")] * (len(chosen) < len(telling))
     checks = [block for entry in chosen for block in _correctness(grid, entry, detail)]
     yield Section(Words("Correctness"), [*checks, *left_out], is_open=has_trouble)
-    if detail.has_plots:
+    if detail.has_plots and any(entry.timed for entry in grid.entries):
         yield Section(Words("Performance"), list(_performance(grid, first, detail)), is_open=not has_trouble)
     if past := [block for entry in chosen for block in _history(grid, entry, earlier, detail)]:
         yield Section(Words("History"), past)

@@ -27,7 +27,7 @@ from .blocks import Tone
 from .html import COLOURS
 from .units import duration, time_unit
 
-WIDTH, MAP_WIDTH = 300, 620
+WIDTH, MAP_WIDTH = 260, 620
 
 _INK = COLOURS[Tone.QUIET]
 _STYLE = {
@@ -87,7 +87,7 @@ def _as_png(draw: Callable[_Arguments, Figure]) -> Callable[_Arguments, bytes]:
 @_as_png
 def across(sweep: Sweep, every: tuple[Series, ...], name_value: Callable[[float], str], level: float | None) -> Figure:
     """Values with their intervals. `level` is marked by a line."""
-    figure, axes = _canvas(WIDTH, 200, left=62, bottom=40)
+    figure, axes = _canvas(WIDTH, 190, left=58, bottom=40)
     for number, series in enumerate(every):
         points = sorted(series.points, key=lambda point: point.x)
         aside = (number - (len(every) - 1) / 2) * min(0.12, 0.6 / len(every)) if sweep.labels else 0
@@ -150,8 +150,8 @@ def error_map(patches: tuple[tuple[float, ...], ...], shape: tuple[int, ...]) ->
         aspect="auto",
         interpolation="nearest",
     )
-    for axis, size in ((axes.xaxis, columns), (axes.yaxis, rows)):
-        axis.set_major_locator(FixedLocator(sorted({round(step * (size - 1) / 4) for step in range(5)})))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], integer=True, min_n_ticks=1))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
     axes.set_xlabel("column" if len(shape) > 1 else "element")
     axes.set_ylabel("row" if len(shape) == 2 else "rows, flattened" if len(shape) > 2 else "")
@@ -198,7 +198,8 @@ def _scale_sweep(axes: Axes, sweep: Sweep, values: Sequence[float]) -> None:
         places = [math.log(value / low, high / low) if is_logarithmic else value / (high - low) for value in values]
         kept = [0]
         for at, place in enumerate(places):
-            kept += [at] * (place - places[kept[-1]] > 1 / _MAX_TICKS)
+            if place - places[kept[-1]] > 1 / _MAX_TICKS:
+                kept.append(at)
         ticks = [values[at] for at in kept]
     else:
         ticks = _round_numbers(low, high) if is_logarithmic else list(MaxNLocator(4).tick_values(low, high))

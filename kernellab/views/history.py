@@ -68,9 +68,13 @@ def version_table(grid: Grid, entry: Entry, every: Sequence[Version], max_rows: 
         time = time_cell(then.timed.latency_ms, then.timed.latency_interval_ms) if then.timed else Words("")
         rows.append([*row, then.verdict, time, Words("" if version.is_current else _against(then, entry))])
     yield Line(Words(entry.kernel), Words(f"on {entry.label}"))
-    yield Table(["version", "last benched", "verdict", grid.time_heading, "this one is"], rows, numbers_from=3)
-    left_out = f" The latest {max_rows} of {len(every)} are shown." * (len(every) > max_rows)
-    yield note(f"Versions are timed in separate runs, so the machine's drift is in these differences.{left_out}")
+    is_compared = any(row[-1].text for row in rows)
+    header = ["version", "last benched", "verdict", grid.time_heading, *["this one is"] * is_compared]
+    yield Table(header, [row[: len(header)] for row in rows], numbers_from=3)
+    if is_compared:
+        yield note("Versions are timed in separate runs, so the machine's drift is in these differences.")
+    if len(every) > max_rows:
+        yield note(f"The latest {max_rows} of {len(every)} are shown.")
 
 
 def default_pair(every: Sequence[Version]) -> tuple[Version, Version]:

@@ -115,7 +115,8 @@ def _progress(done: int, total: int) -> str:
 
 def _table(table: Table) -> str:
     groups = "".join(
-        f'<th colspan="{span}" style="text-align:right;padding:3px 10px 0">{_text(title)}</th>'
+        f'<th colspan="{span}" style="padding:3px 10px 0;text-align:{"center" if span > 1 else "right"}">'
+        f'<div style="border-bottom:{_RULE if span > 1 else 0}">{_text(title)}</div></th>'
         for title, span in table.groups
     )
     titles = [Words(title, Tone.QUIET if groups else Tone.PLAIN) for title in table.header]

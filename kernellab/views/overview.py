@@ -10,7 +10,7 @@ from .checker import busiest, describe_cost, is_wasteful
 from .grid import Entry, Grid
 from .units import duration, factor, margin
 
-_MAX_COST_NOTES = 4
+_MAX_COST_NOTES, _MAX_OPEN_CAUTIONS = 4, 2
 
 
 def headline(grid: Grid) -> Block:
@@ -68,7 +68,13 @@ def remarks(grid: Grid) -> Iterator[Block]:
     if not grid.is_running:
         yield from (note(tie.rest.text) for tie in sentences.ties(grid))
         yield from list(_costliest_lines(grid))[:_MAX_COST_NOTES]
-    yield from sentences.cautions(grid)
+    yield from sentences.notes(grid.results.notes)
+    cautions = sentences.cautions(grid)
+    if len(cautions) <= _MAX_OPEN_CAUTIONS:
+        yield from cautions
+    else:
+        title = Words("Cautions about these figures", Tone.UNSURE)
+        yield Listing(title, "\n".join(line.rest.text for line in cautions), is_open=False)
 
 
 def time_cell(milliseconds: float, interval: Interval | None) -> Words:

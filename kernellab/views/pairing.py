@@ -14,7 +14,7 @@ _STATIC = ".jp-OutputArea-child:has(.kl-static)"
 _LIVE = ".kl-live:not(.jupyter-widgets-disconnected)"
 _CSS = (
     f"{_STATIC}:has(+ .jp-OutputArea-child {_LIVE}),"
-    f"{_STATIC} + .jp-OutputArea-child:has([data-mime-type='{_VIEW}'],.kl-gone):not(:has({_LIVE})){{display:none}}"
+    f"{_STATIC} + .jp-OutputArea-child:has(.lm-Panel.jp-OutputArea-output,.kl-gone):not(:has({_LIVE})){{display:none}}"
     f"{_STATIC} + .jp-OutputArea-child {_LIVE}{{display:flex!important}}"
     ".kl-live .widget-html-content{width:100%;min-width:0}"
     ".kl-live .kl-page{color:var(--jp-content-font-color1)}"

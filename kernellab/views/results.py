@@ -35,6 +35,7 @@ def results_page(results: Results) -> Iterator[Block]:
         yield from _listings(name, own)
         yield from findings_blocks(name, own)
     yield from accesses_blocks(grid)
+    yield from sentences.notes(results.notes)
     yield from sentences.cautions(grid)
     if results._replay and any(entry.evaluation.status == Status.INCORRECT_NUMERICAL for entry in grid.entries):
         yield note(FAILURE_HINT)

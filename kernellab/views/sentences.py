@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..errors import plural
 from ..measure.intervals import overlap
@@ -89,19 +89,23 @@ def ties(grid: Grid) -> Iterator[Line]:
         yield Line(None, Words(f"{one} and {other} tie on {some_of(labels)}: they cannot be told apart."))
 
 
-def cautions(grid: Grid) -> Iterator[Line]:
+def cautions(grid: Grid) -> list[Line]:
+    """Of single traces, mostly about their timing."""
     labels: dict[str, dict[str, None]] = defaultdict(dict)
     for entry in grid.entries:
         for text in entry.evaluation.notes:
             labels[text][entry.label] = None
-    own = [
+    return notes(
         capitalized(text) if len(where) == len(grid.by_workload) else f"{some_of(list(where))}: {capitalized(text)}"
         for text, where in labels.items()
-    ]
-    texts = list(dict.fromkeys([*grid.results.notes, *own]))
-    yield from map(note, texts[:_MAX_NOTES])
-    if len(texts) > _MAX_NOTES:
-        yield note(f"{plural(len(texts) - _MAX_NOTES, 'more note')}: see the notes of the result and of its traces.")
+    )
+
+
+def notes(texts: Iterable[str]) -> list[Line]:
+    distinct = list(dict.fromkeys(texts))
+    more = len(distinct) - _MAX_NOTES
+    rest = [f"{plural(more, 'more note')}: see the notes of the result and of its traces."] * (more > 0)
+    return list(map(note, [*distinct[:_MAX_NOTES], *rest]))
 
 
 def conditions(grid: Grid) -> Line:

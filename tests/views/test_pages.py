@@ -1,12 +1,9 @@
-from html.parser import HTMLParser
-
 import pytest
 from support import kernel, problem
+from views.made_up import HOSTILE, Page
 
 import kernellab as kl
 from kernellab.views.units import duration
-
-HOSTILE = "<img src=x onerror=alert(1)> & $x$ \x1b[2J"
 
 
 def trace(solution="fast", size=8, status="PASSED", device="cpu", speedup=2.0, **fields):
@@ -20,23 +17,10 @@ def trace(solution="fast", size=8, status="PASSED", device="cpu", speedup=2.0, *
     return kl.Trace(definition="add", solution=solution, workload={"axes": {"N": size}}, evaluation=evaluation)
 
 
-class Page(HTMLParser):
-    def __init__(self, subject):
-        super().__init__()
-        self.tags, self.text = set(), ""
-        self.feed(subject._repr_html_())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_the_text_of_a_result():
     failure = trace("bad", status="INCORRECT_SHAPE", message="Too short.", log="Too short.\nhello")
     assert repr(kl.Results([trace(), trace(size=1000, speedup=8), failure])) == (
-        "✓ fast is right on 2 of 2 workloads, at 4.00× the speed of the reference on the CPU (geometric mean).\n"
+        "✓ fast is right on 2 of 2 workloads, and is 4.00× faster than the reference on the CPU (geometric mean).\n"
         "✗ bad failed on 1 of 1 workload.\n"
         "\n"
         "workload  kernel  verdict          max error  CPU time  samples  reference CPU time  speed-up over reference\n"
@@ -56,12 +40,12 @@ def test_the_text_of_a_result():
 
 
 def test_only_a_cpus_times_are_called_cpu_times():
-    on_cpu, on_gpu = (Page(kl.Results([trace(device=device)])).text for device in ("cpu", "cuda:0"))
+    on_cpu, on_gpu = (Page(kl.Results([trace(device=device)])._repr_html_()).text for device in ("cpu", "cuda:0"))
     assert "CPU time" in on_cpu and "CPU" not in on_gpu and "cold L2" in on_gpu
 
 
 def test_a_kernel_that_fails_anywhere_gets_no_overall_speed():
-    assert "the speed of" not in repr(kl.Results([trace(), trace(size=9, status="TIMEOUT")]))
+    assert "faster than" not in repr(kl.Results([trace(), trace(size=9, status="TIMEOUT")]))
 
 
 def test_what_cannot_run_here_is_not_called_wrong():
@@ -73,7 +57,7 @@ def test_users_text_stays_text():
     results = kl.Results([trace(HOSTILE, status="RUNTIME_ERROR", message=HOSTILE, log=HOSTILE * 2)], notes=[HOSTILE])
     described = problem(f'def run(x: "float32[N]", y: "float32[N]") -> None:\n    {HOSTILE!r}', name=HOSTILE)
     for subject in (results, described, kernel("def run(x, y): ...", described, name=HOSTILE)):
-        page = Page(subject)
+        page = Page(subject._repr_html_())
         assert "img" not in page.tags and "<img src=x onerror=alert(1)> & $x$" in page.text
         assert "\x1b" not in repr(subject)
 

@@ -1,0 +1,63 @@
+"""`kernellab report` and `%report`, with real kernels."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from shells import Jupyter
+from support import ADD
+from views.made_up import Page
+
+from kernellab.cli import main
+from kernellab.report.bundle import Bundle
+
+BENCH = ["%%definition add N=4" + ADD, "%%kernel k\ndef run(x, y): open('calls', 'a').write('.'); return x + y"]
+
+
+def write(*sources):
+    nbformat.write(new_notebook(cells=list(map(new_code_cell, sources))), "n.ipynb")
+
+
+def text_of(report):
+    return Page(Path(report).read_text().partition('class="cell"')[2]).text
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [("1 / 0", "cell 2 (`1 / 0`) failed"), ("import os; os._exit(1)", "died in cell 2 (`import os; os._exit(1)`)")],
+)
+def test_a_failing_cell_is_named_and_the_earlier_report_stays(source, said, capfd):
+    write("print('earlier')")
+    assert main(["report", "n.ipynb", "--no-execute"]) == 0
+    earlier = Path("n.html").read_text()
+    write("x = 1", source)
+    assert main(["report", "n.ipynb"]) == 1 and said in capfd.readouterr().err
+    assert Path("n.html").read_text() == earlier
+
+
+def test_the_magic_reports_the_cells_so_far_and_runs_nothing(tmp_path, monkeypatch):
+    text = [new_markdown_cell(words) for words in ("Before.", "Between.", "Far beyond.")]
+    cells = [text[0], new_code_cell("%load_ext kernellab"), text[1], new_code_cell("never_run()"), text[2]]
+    nbformat.write(new_notebook(cells=cells), "n.ipynb")
+    monkeypatch.setenv("JPY_SESSION_NAME", str(tmp_path / "n.ipynb"))
+    redrawn = "handle = display(1000 + 1, display_id=True); handle.update(2000 + 2)"
+    cleared = "from IPython.display import clear_output; print(3000 + 3); clear_output(wait=True); print(4000 + 4)"
+    with Jupyter(tmp_path) as jupyter:
+        jupyter("%load_ext kernellab", *BENCH, "%bench --samples 6", redrawn, cleared)
+        jupyter.run("1 / 0")
+        calls = Path("calls").read_text()
+        assert jupyter("%report").printed == "Wrote n.html\n" and Path("calls").read_text() == calls
+    shown = text_of("n.html")
+    places = [shown.index(part) for part in ("Before.", "%load_ext", "✓ k is right", "2002", "4004", "ZeroDivision")]
+    assert places == sorted(places) and "Between." in shown
+    assert not any(part in shown for part in ("1001", "3003", "never_run", "Far beyond", "Starting a worker"))
+    bundle = Bundle.read(Path("n.html"))
+    nbformat.validate(bundle.notebook)
+    assert len(bundle.records[0].traces[0].evaluation.performance.samples_ms) == 6
+
+
+def test_the_magic_in_a_terminal(shell):
+    shell(*BENCH, "%bench --samples 6", "%report 'my report.html'")
+    assert text_of("my report.html").count("✓ k is right on 1 of 1") == 1
+    assert "give one file" in shell.error("%report my report.html")

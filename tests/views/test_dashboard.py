@@ -1,0 +1,104 @@
+import json
+import random
+
+import pytest
+from views.made_up import HOSTILE, Page, results
+
+import kernellab as kl
+from kernellab.run.record import Record
+from kernellab.views import show
+from kernellab.views.grid import Grid
+
+pytest.importorskip("matplotlib")
+
+SWEEPS = {
+    "one point": [(4, 4)],
+    "linear": [(1, 8), (2, 8), (3, 8)],
+    "logarithmic": [(4**power, 8) for power in range(9)],
+    "from zero": [(0, 8), (1, 8), (100_000, 8)],
+    "all empty": [(0, 8), (0, 9)],
+    "two axes": [(1, 2), (3, 4)],
+    "crowded": [(rows, 8) for rows in range(1, 40)],
+    "scattered": [(rows, rows * 7 % 11 + 1) for rows in range(1, 40)],
+}
+
+
+def widget_of(made, earlier=()):
+    pytest.importorskip("ipywidgets")
+    from kernellab.views.widget import ResultsWidget
+
+    return ResultsWidget(Grid(made), earlier)
+
+
+def saved_output(made, monkeypatch):
+    pytest.importorskip("IPython")
+    outputs = []
+    monkeypatch.setattr(show, "shown_results", [])
+    monkeypatch.setattr("IPython.display.display", lambda data, metadata, **_: outputs.append((data, metadata)))
+    show.display(made)
+    ((data, metadata),) = outputs
+    return data, metadata
+
+
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_any_sweep_is_drawn(sweep):
+    chance = random.Random(sweep)
+    made = results(SWEEPS[sweep], ("a", "b"), failing=0.2, samples=chance.choice([1, 7, 200]), seed=len(sweep))
+    page = Page(made._repr_html_())
+    titles = [value for name, value in page.attributes if name == "alt"]
+    assert {"Time on the CPU", "Throughput on the CPU, GB/s", "Speed-up over the reference"} <= set(titles)
+    # All that an untrusted notebook keeps.
+    assert not page.tags & {"style", "svg", "script"} and "var(" not in made._repr_html_()
+
+
+@pytest.mark.parametrize(("workloads", "kernels", "failing"), [(500, 2, 0), (500, 2, 0.5), (8, 12, 0.3)])
+def test_a_result_adds_under_150_kb_and_keeps_every_verdict(workloads, kernels, failing, monkeypatch):
+    names = [f"kernel{number}" for number in range(kernels)]
+    made = results([(rows, 100) for rows in range(1, workloads + 1)], names, failing, message="Wrong. " * 300)
+    data, metadata = saved_output(made, monkeypatch)
+    stored = {kind: text.splitlines(keepends=True) for kind, text in data.items()}
+    assert len(json.dumps({"data": stored, "metadata": metadata}, indent=4, ensure_ascii=False).encode()) < 150_000
+    record = Record.unpack(metadata["kernellab"]["record"], "here")
+    assert [trace.passed for trace in record.traces] == [trace.passed for trace in made.traces]
+    assert all(f"M={rows} N=100" in data["text/html"] for rows in range(1, workloads + 1))
+
+
+def test_the_widget_opens_on_a_failure_and_pages_through_many_workloads():
+    made = results([(rows, 4) for rows in range(1, 501)], ("good",))
+    made.traces[321] = results([(322, 4)], ("good",), failing=1, message="The cause.").traces[0]
+    widget = widget_of(made)
+    assert (widget._tabs.selected_index, widget._workload.value) == (0, "M=322 N=4")
+    assert "The cause." in widget._panels[0].value and "M=322 N=4" in widget._table.value
+    widget._rows.index = len(widget._rows.options) - 1
+    assert "M=500 N=4" in widget._table.value and widget._table.value.count("<tr>") < 20
+
+
+def test_the_history_has_each_version_once_and_their_difference():
+    texts = ["def run(x): return 2 * x", "def run(x): return x + x", "def run(x): return 2 * x"]
+    *earlier, latest = (results([(1, 4)], source=text, seed=seed) for seed, text in enumerate(texts))
+    widget = widget_of(latest, earlier)
+    widget._tabs.selected_index = 2
+    assert [label for label, _ in widget._old.options] == ["v1", "v2"]
+    changes = " ".join(Page(widget._diff.value).text.split())
+    assert changes == "From v2 to v1 - def run(x): return x + x + def run(x): return 2 * x"
+
+
+def test_names_messages_and_source_stay_text_in_every_tab():
+    versions = [f"def run(x): return {HOSTILE * count!r}" for count in (1, 2)]
+    earlier, made = (results([(1, 4), (2, 4)], [HOSTILE], 0.5, source=text, message=HOSTILE) for text in versions)
+    widget = widget_of(made, [earlier])
+    for tab in (1, 2, 0):
+        widget._tabs.selected_index = tab
+    for html in (made._repr_html_(), widget._diff.value, widget._table.value, *(tab.value for tab in widget._panels)):
+        page = Page(html)
+        assert "onerror" not in dict(page.attributes) and "<img src=x onerror=alert(1)>" in page.text
+
+
+def test_results_save_load_and_flatten(tmp_path):
+    made = results([(1, 4), (2, 4)], ("a", "b"), failing=0.4, seed=3)
+    made.save(tmp_path / "traces.jsonl")
+    loaded = kl.Results.load(tmp_path / "traces.jsonl")
+    assert loaded.records() == made.records() and "Time on the CPU" in loaded._repr_html_()
+    assert [(each["kernel"], each["M"]) for each in made.records()] == [("a", 1), ("b", 1), ("a", 2), ("b", 2)]
+    assert {each["speedup"] for each in made.records()} == {2, None}
+    assert json.loads(json.dumps(made.records())) == made.records()
