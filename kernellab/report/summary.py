@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
+from pathlib import PurePath
 
 from ..errors import plural
 from ..run.record import Record
@@ -48,7 +49,7 @@ def _facts(bundle: Bundle, name: str) -> Iterator[tuple[str, str]]:
             state = f"is not inside this file, which holds up to {describe_bytes(MAX_EMBEDDED_BYTES)} of inputs."
         else:
             state = "is not inside this file, as it has changed or gone since it was used."
-        described = escape(f"{file.path} ({describe_bytes(file.size)}) {state}")
+        described = escape(f"{PurePath(file.path).name} ({describe_bytes(file.size)}) {state}")
         yield "Input", f"{described}<br><small>SHA-256 {file.sha256}</small>"
     if redone := sum(record.recipe is not None for record in bundle.records):
         loaded = len(bundle.records) - redone

@@ -153,4 +153,4 @@ def _has_warnings(entries: Sequence[Entry]) -> bool:
 
 def _names(names: Sequence[str]) -> str:
     shown = [*names[: _MAX_NAMES - 1], f"{len(names) - _MAX_NAMES + 1} more"] if len(names) > _MAX_NAMES else names
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -14,8 +14,8 @@ CELLS = [
     "%%kernel fast\ndef run(x, y): return x - y",
     "%bench --samples 8",
     "%%kernel fast\ndef run(x, y): return x + y",
-    "%%kernel tail\nimport time\ndef run(x, y):\n    time.sleep(0.02)\n    return torch.cat([(x + y)[:200], 0 * x[200:]])",
-    "%bench fast tail --samples 8",
+    "%%kernel tail\nimport time\ndef run(x, y):\n    time.sleep(0.02)\n    return x + y * (torch.arange(len(x)) < 200)",
+    "%bench fast tail --samples 8 --device cpu",
     "%report live.html",
 ]
 
@@ -43,7 +43,7 @@ def test_a_result_from_its_first_run_to_its_report(lab):
 
     lab.reload(kernel=False)
     see_it_once_and_whole(lab, is_trusted=True)
-    saved.cells[0].source += " Edited elsewhere."
+    lab.page.goto("about:blank")
     lab.write("untrusted.ipynb", *saved.cells)
     lab.open("untrusted.ipynb", kernel=False)
     see_it_once_and_whole(lab, is_trusted=False)

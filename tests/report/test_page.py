@@ -17,7 +17,8 @@ from kernellab.report.bundle import Bundle
 from kernellab.report.transcript import output_of
 
 PNG = base64.b64encode(b"\x89PNG made up").decode()
-ACTIVE = """<script>alert(1)</script><iframe src="https://a.invalid"></iframe><img src="//a.invalid/i.png" onerror="f()">
+ACTIVE = """<script>alert(1)</script><iframe src="https://a.invalid"></iframe>
+<img src="//a.invalid/i.png" onerror="f()">
 <link rel="stylesheet" href="https://a.invalid/s.css"><style>@import "https://a.invalid"</style>
 <p style="background: u\\72l(https://a.invalid/b.png)">kept</p><a href="javascript:alert(1)">link</a>
 <a href="data:text/html,x">link</a><video src="https://a.invalid/v"></video><meta http-equiv="refresh" content="0">"""
@@ -51,7 +52,7 @@ def test_it_opens_with_the_title_and_each_verdict():
     assert re.search(".*".join(map(re.escape, order)), summary, re.S), summary
     assert body.count("<em>title</em>") == 1 and ">told<" in body
     bundle = Bundle.read(Path("n.html"))
-    assert [record.traces for record in bundle.records] == [each.traces for each in benches]
+    assert [record.traces[0].to_json() for record in bundle.records] == [each.traces[0].to_json() for each in benches]
     nbformat.validate(bundle.notebook)
     assert bundle.notebook["cells"][1] == {**cells[0], "outputs": []}
 

@@ -3,6 +3,9 @@ from support import kernel, problem
 from views.made_up import HOSTILE, Page
 
 import kernellab as kl
+from kernellab.views.grid import Grid
+from kernellab.views.sentences import run_verdict
+from kernellab.views.text import render
 from kernellab.views.units import duration
 
 
@@ -79,3 +82,18 @@ def test_what_cannot_be_told_apart_is_called_a_tie():
     text = repr(kl.Results([trace("a", speedup=1), trace("b", speedup=2), trace("c", speedup=2.08)]))
     assert "a is right on 1 of 1 workload, and ties with the reference on the CPU." in text and "tie (1.00× " in text
     assert text.count(" tie on ") == 1 and "b and c tie on N=8" in text
+
+
+@pytest.mark.parametrize(
+    ("statuses", "line"),
+    [
+        ("PASSED PASSED", "✓ Both kernels are right. At best, a is 2.00× faster than the reference on the CPU."),
+        ("PASSED TIMEOUT", "✗ b failed. a is right. It is 2.00× faster than the reference on the CPU."),
+        ("TIMEOUT UNSUPPORTED", "✗ a failed. b could not be checked."),
+        ("UNSUPPORTED UNSUPPORTED", "? a and b could not be checked."),
+        ("TIMEOUT TIMEOUT TIMEOUT TIMEOUT", "✗ a, b and 2 more failed."),
+    ],
+)
+def test_one_line_answers_for_all_kernels(statuses, line):
+    traces = [trace(name, status=status) for name, status in zip("abcd", statuses.split(), strict=False)]
+    assert render([run_verdict(Grid(kl.Results(traces)))]) == line
