@@ -1,13 +1,17 @@
 """A Kernel: a solution that can be called like a function, in the user's own process."""
 
 import json
+import os
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import BadInput, NoSuchName, choices
 from ..spec.definition import Definition
 from ..spec.display import Displayed
 from ..spec.dtypes import shape_fits
+from ..spec.files import StrPath
 from ..spec.problem import Problem
 from ..spec.solution import Solution
 from ..spec.workload import Workload
@@ -75,6 +79,20 @@ class Kernel(Displayed):
         if name not in names:
             raise NoSuchName(f"{self.name} defines no {name!r}. {choices(name, (n for n in names if n[:2] != '__'))}")
         return names[name]
+
+    def export(self, folder: StrPath) -> Path:
+        """Write the problem and this kernel as a folder that SOL-ExecBench runs. Returns the solution's file.
+
+        It replaces an earlier export of the same kernel, and no other file.
+        """
+        from .export import export  # it needs torch
+
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
+            raise BadInput(f"export needs the path of a folder, not {folder!r:.60}")
+        file, caveats = export(self.solution, self.problem, Path(folder).expanduser())
+        for caveat in caveats:
+            warnings.warn(caveat, stacklevel=2)
+        return file
 
     @classmethod
     def from_json(cls, text: str) -> "Kernel":

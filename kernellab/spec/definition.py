@@ -84,7 +84,7 @@ class Definition(Model):
     def resolve_axes(self, given: Mapping[str, int]) -> dict[str, int]:
         """Every axis's value, from the variable ones. Extra axes stay, since an input generator may need them."""
         values = dict(given)
-        for name in self._axis_order():
+        for name in self.axis_order():
             axis = self.axes[name]
             if isinstance(axis, VarAxis):
                 if name not in values:
@@ -103,7 +103,8 @@ class Definition(Model):
         specs = [*self.inputs.values(), *self.outputs.values()]
         return sum(math.prod(spec.resolve_shape(resolved) or ()) * BITS[spec.dtype] // 8 for spec in specs)
 
-    def _axis_order(self) -> list[str]:
+    def axis_order(self) -> list[str]:
+        """Each axis comes after those that its expression uses."""
         needs = {
             name: parse_expression(axis.expression).names if isinstance(axis, ExprAxis) else set()
             for name, axis in self.axes.items()
@@ -121,7 +122,7 @@ class Definition(Model):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        self._axis_order()
+        self.axis_order()
         for group, specs in (("inputs", self.inputs), ("outputs", self.outputs)):
             for name, spec in specs.items():
                 self._require_axes((size for size in spec.shape or () if not size.isdecimal()), f"{group}.{name}.shape")

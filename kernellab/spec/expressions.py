@@ -47,17 +47,17 @@ class Expression:
         if len(self.text) > MAX_LENGTH:
             raise BadInput(f"an expression may have {MAX_LENGTH} characters; this one has {len(self.text)}")
         try:
-            self._tree = ast.parse(self.text, mode="eval").body
+            self.tree = ast.parse(self.text, mode="eval").body
         except (SyntaxError, ValueError, RecursionError):
             raise BadInput(f"cannot read the expression {self.text!r}") from None
-        nodes = list(ast.walk(self._tree))
+        nodes = list(ast.walk(self.tree))
         if not all(self._allows(node) for node in nodes):
             raise BadInput(f"the expression {self.text!r} may use only {self.allowed}")
         self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
 
     def value(self, names: Mapping[str, Any]) -> Any:
         try:
-            return self._evaluate(self._tree, names)
+            return self._evaluate(self.tree, names)
         except ZeroDivisionError:
             raise BadInput(f"cannot work out {self.text!r}: it divides by zero") from None
         except (ArithmeticError, LookupError, ValueError, RecursionError) as error:
@@ -96,8 +96,8 @@ class Constraint(Expression):
     @property
     def reads_values(self) -> bool:
         """Whether it needs the contents of a tensor, and not just shapes and axes."""
-        return any(isinstance(n, ast.Subscript) and not _is_shape(n.value) for n in ast.walk(self._tree)) or any(
-            isinstance(n, ast.Call) for n in ast.walk(self._tree)
+        return any(isinstance(n, ast.Subscript) and not _is_shape(n.value) for n in ast.walk(self.tree)) or any(
+            isinstance(n, ast.Call) for n in ast.walk(self.tree)
         )
 
     def _allows(self, node: ast.AST) -> bool:

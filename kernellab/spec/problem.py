@@ -1,5 +1,6 @@
 """A Problem: a definition with its workloads."""
 
+import filecmp
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -55,10 +56,16 @@ def _copy_into(folder: Path, blob: Path) -> str:
     if blob.is_relative_to(folder.resolve()):
         return blob.relative_to(folder.resolve()).as_posix()
     copy = folder / "blob" / blob.name
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    while copy.exists():
-        copy = copy.with_stem(f"{copy.stem}_")
-    shutil.copyfile(blob, copy)
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        while copy.exists() or copy.is_symlink():
+            if copy.is_file() and filecmp.cmp(blob, copy, shallow=False):
+                break
+            copy = copy.with_stem(f"{copy.stem}_")
+        else:
+            shutil.copyfile(blob, copy)
+    except OSError as error:
+        raise BadInput(f"{copy}: cannot be written: {error.strerror}") from None
     return f"blob/{copy.name}"
 
 

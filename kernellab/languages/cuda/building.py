@@ -13,12 +13,11 @@ from ...errors import BadInput, CompileError, Unsupported, plural
 from ...spec.definition import Definition
 from ...spec.dtypes import is_float
 from ...spec.solution import Solution
-from ...tensors.dtypes import torch_dtype
 from ..built import Built
 from . import nothing_to_call
-from .forms import Call, Form, form_of, on_offer, plan_calls, with_module
+from .forms import Call, Form, form_of, is_written, on_offer, plan_calls, with_module
 from .module import Launchable, Module
-from .packing import instance, misfit, packer
+from .packing import instance_at, misfit, packer, template_needs, tensor_dtype
 
 _Step = Callable[[Mapping[str, Any]], None]
 
@@ -65,9 +64,9 @@ class _Binder:
         self._specs = {**definition.inputs, **definition.outputs}
         self._backend = device.cuda_backend()
         self._steps: dict[tuple[str, ...], list[_Step]] = {}
-        self.needs_axes = any(_template_needs(call) & definition.axes.keys() for call in calls)
+        self.needs_axes = any(template_needs(call) & definition.axes.keys() for call in calls)
         parameters = [each for call in calls for each in call.function.parameters]
-        self._written = {each.name for each in parameters if "const" not in each.type.partition("*")[0].split()}
+        self._written = {each.name for each in parameters if is_written(each)}
 
     def function(self, *arguments: Any) -> None:
         self.for_axes({})(*arguments)
@@ -91,20 +90,10 @@ class _Binder:
         return run
 
     def steps(self, sizes: Mapping[str, int]) -> list[_Step]:
-        names = tuple(self._instance(call, sizes) for call in self._calls)
+        names = tuple(instance_at(call, self._definition, sizes) for call in self._calls)
         if names not in self._steps:
             self._steps[names] = [self._step(call, name, names) for call, name in zip(self._calls, names, strict=True)]
         return self._steps[names]
-
-    def _instance(self, call: Call, sizes: Mapping[str, int]) -> str:
-        values = {**sizes, **(call.line.extras(sizes, _template_needs(call)) if call.line else {})}
-        return instance(call.function, [self._dtype(each.name) for each in call.function.parameters], values)
-
-    def _dtype(self, name: str | None) -> torch.dtype | None:
-        spec = self._specs.get(name or "")
-        return (
-            torch_dtype(spec.dtype) if spec and (spec.shape is not None or name in self._definition.outputs) else None
-        )
 
     def _step(self, call: Call, name: str, names: Sequence[str]) -> _Step:
         if (line := call.line) is None:
@@ -132,23 +121,15 @@ class _Binder:
         for parameter, type_ in zip(parameters, types, strict=True):
             name, spec = parameter.name or "", self._specs.get(parameter.name or "")
             is_real = spec is not None and is_float(spec.dtype)
-            if type_.kind != Kind.STREAM and (why := misfit(name, parameter.type, type_, self._dtype(name), is_real)):
+            dtype = tensor_dtype(self._definition, name)
+            if type_.kind != Kind.STREAM and (why := misfit(name, parameter.type, type_, dtype, is_real)):
                 place = program.place_at(program.entry, parameter.offset)
                 raise CompileError(f"{why}\n{place}\n{on_offer(self._definition)}")
             packers.append((None if type_.kind == Kind.STREAM else name, packer(name, type_)))
-        pointers = [name for name, _ in packers if name and self._dtype(name)]
+        pointers = [name for name, _ in packers if name and tensor_dtype(self._definition, name)]
 
         def pack(values: Mapping[str, Any]) -> Arguments:
             slots = b"".join(pack_one(values[name] if name else self._backend.stream()) for name, pack_one in packers)
             return Arguments(slots, {name: values[name] for name in pointers if values[name] is not None})
 
         return pack
-
-
-def _template_needs(call: Call) -> set[str]:
-    """The names whose values the template arguments depend on."""
-    names = {each.name for each in call.function.template if each.name}
-    for extra in reversed(call.line.extra_names if call.line else []):
-        if call.line and extra in names:
-            names |= call.line.values[extra].names
-    return names

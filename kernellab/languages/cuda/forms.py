@@ -90,6 +90,11 @@ def is_stream(parameter: Parameter) -> bool:
     return bool(re.search(r"\b(cudaStream_t|CUstream)\b", parameter.type))
 
 
+def is_written(parameter: Parameter) -> bool:
+    """Whether a pointer allows that."""
+    return "const" not in parameter.type.partition("*")[0].split()
+
+
 def is_type_parameter(parameter: Parameter) -> bool:
     return parameter.type in ("typename", "class")
 

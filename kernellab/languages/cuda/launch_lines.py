@@ -35,7 +35,7 @@ class _Value(Expression):
             case ast.LShift() | ast.RShift():
                 return True
             case ast.Tuple():
-                return node is self._tree
+                return node is self.tree
         return super()._allows(node)
 
     def _evaluate(self, node: ast.AST, names: Mapping[str, Any]) -> Any:

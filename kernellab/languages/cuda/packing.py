@@ -12,7 +12,9 @@ from ...cxx.backend import SLOT_BYTES
 from ...cxx.declarations import Function
 from ...cxx.types import Kind, Type
 from ...errors import BadInput
-from .forms import is_type_parameter
+from ...spec.definition import Definition
+from ...tensors.dtypes import torch_dtype
+from .forms import Call, is_type_parameter
 
 _INTEGERS = (Kind.SIGNED, Kind.UNSIGNED)
 _ELEMENTS = {
@@ -114,6 +116,26 @@ def instance(function: Function, dtypes: Sequence[torch.dtype | None], values: M
         else:
             raise BadInput(f"Nothing tells the template parameter {name} of {function.name}. Pass it as {name}=…")
     return f"{function.name}<{', '.join(arguments)}>" if function.template else function.name
+
+
+def instance_at(call: Call, definition: Definition, sizes: Mapping[str, int]) -> str:
+    values = {**sizes, **(call.line.extras(sizes, template_needs(call)) if call.line else {})}
+    return instance(call.function, [tensor_dtype(definition, each.name) for each in call.function.parameters], values)
+
+
+def tensor_dtype(definition: Definition, name: str | None) -> torch.dtype | None:
+    """None for a number. An output is always a tensor."""
+    spec = {**definition.inputs, **definition.outputs}.get(name or "")
+    return torch_dtype(spec.dtype) if spec and (spec.shape is not None or name in definition.outputs) else None
+
+
+def template_needs(call: Call) -> set[str]:
+    """The names whose values the template arguments depend on."""
+    names = {each.name for each in call.function.template if each.name}
+    for extra in reversed(call.line.extra_names if call.line else []):
+        if call.line and extra in names:
+            names |= call.line.values[extra].names
+    return names
 
 
 def headers_for(names: Sequence[str]) -> str:
