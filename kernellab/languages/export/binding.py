@@ -50,8 +50,9 @@ template <class Value> struct kernellab_as {{
     Value value;
     kernellab_as(Value given) : value(given) {{}}
     template <class Type> operator Type() const {{
-        if constexpr (std::is_integral_v<Value> && std::is_integral_v<Type> && !std::is_same_v<Type, bool>) {{
-            if (Value(Type(value)) != value) throw std::overflow_error("a number does not fit its parameter");
+        if constexpr (std::is_integral_v<Type> && !std::is_same_v<Type, bool>) {{
+            int64_t whole = value;
+            if (int64_t(Type(whole)) != whole) throw std::overflow_error("a number does not fit its parameter");
         }}
         return (Type)value;
     }}
@@ -166,7 +167,7 @@ class Binding:
         if name in self._tensors:
             return "void*"
         if call.line and name in call.line.extra_names:
-            return "long double"  # it may be whole or not, and this holds both exactly
+            return "double"  # it may be whole or not
         return self._number_type(name) if name in self._specs else "int64_t"
 
     def _number_type(self, name: str) -> str:
