@@ -130,7 +130,7 @@ def test_what_sol_execbench_would_make_differently_comes_from_a_generator(tmp_pa
         assert a.min() < -1 < 1 < a.max() and wide.min() < -1 and on.any() and not on.all()
         assert 100 <= i.min() < i.max() < 200 and 1 <= u.float().min() < u.float().max() <= 2
         assert (own == shift).all() and point == 3 and scalars == [7, shift, math.inf]
-    assert exported(loaded, tmp_path / "again").problem.definition == loaded.problem.definition
+    assert inputs_of(exported(loaded, tmp_path / "again"), 1)[-3:] == scalars
 
 
 def test_beside_real_inputs_the_rest_is_stored_once(tmp_path, monkeypatch):
