@@ -148,10 +148,12 @@ def test_the_report_button_saves_and_downloads_or_shows_the_servers_error(lab, e
     assert download.value.suggested_filename == "50% #1.html"
     assert "not_yet_saved" in download.value.path().read_text()
 
-    missing = f"{lab.server.url}/nbconvert/html/%3Cb%3Egone.ipynb"
-    page.route(address, lambda route: route.continue_(url=missing))
+    page.route(address, lambda route: route.continue_(url=f"{lab.server.url}/nbconvert/html/%3Cb%3Ebroken.ipynb"))
+    page.locator("[data-jp-item-name='kernellab-report']").click()
+    assert "restart Jupyter" in dismiss(lab)
+    (lab.server.root / "<b>broken.ipynb").write_text("{")
     page.locator(".lm-MenuBar-item", has_text="File").click()
     page.locator(".lm-Menu-item", has_text="Save and Export Notebook As").click()
     page.locator("#jp-mainmenu-file-notebookexport").get_by_text("kernellab report", exact=True).click()
-    assert "<b>gone.ipynb" in dismiss(lab)
+    assert "<b>broken.ipynb" in dismiss(lab)
     expect(page.get_by_text("Making the report")).to_have_count(0)

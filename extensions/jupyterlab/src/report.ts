@@ -26,6 +26,10 @@ async function exportReport({ context }: NotebookPanel, server: ServerConnection
   }
   const url = URLExt.join(server.baseUrl, 'nbconvert', FORMAT, URLExt.encodeParts(context.localPath));
   const response = await ServerConnection.makeRequest(url, {}, server);
+  if (response.status === 404) {
+    // Jupyter's page for this gives no reason.
+    throw new Error('The server lacks this notebook or the exporter. If kernellab was just installed, restart Jupyter.');
+  }
   if (!response.ok) {
     throw await serverError(response);
   }
