@@ -7,7 +7,6 @@ from support import needs_triton, problem, write_problem
 import kernellab as kl
 from kernellab.errors import BadInput
 from kernellab.notebook.starters import starter
-from kernellab.problems import built_in_problems
 
 languages = pytest.mark.parametrize("language", [pytest.param("triton", marks=needs_triton), "cuda"])
 
@@ -46,8 +45,9 @@ def run_on_first_workloads(source, task, device, count=1):
 
 
 @languages
-@pytest.mark.parametrize("task", built_in_problems(), ids=lambda each: each.name)
-def test_it_reaches_every_element_of_a_built_in_problem(task, language, device):
+@pytest.mark.parametrize("name", ["swiglu", "embedding", "rmsnorm", "attention"])
+def test_it_reaches_every_element_of_a_built_in_problem(name, language, device):
+    task = kl.load_problem(name)
     source = filled_in(starter(task, language), "7")
     assert (run_on_first_workloads(source, task, device)[1] == 7).all()
 

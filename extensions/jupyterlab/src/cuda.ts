@@ -34,7 +34,8 @@ function token(stream: StringStream, state: unknown): string | null {
     return 'meta';
   }
   const style = cpp.token(stream, state);
-  if (style === 'variable' || style === 'def') {
+  // To C++, whatever begins with two underscores is a builtin.
+  if (style === 'variable' || style === 'def' || style === 'builtin') {
     return styleOfWord(stream.current()) ?? style;
   }
   return style === 'type' ? 'keyword' : style; // Jupyter's themes have no colour for types

@@ -1,6 +1,6 @@
 /** Commands that insert the beginning of a kernel. The notebook's kernel writes it, as only that knows the problem. */
 
-import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
+import type { JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette, Notification } from '@jupyterlab/apputils';
 import { INotebookTracker, type NotebookPanel } from '@jupyterlab/notebook';
 
@@ -66,6 +66,15 @@ async function insertStarter(panel: NotebookPanel, language: string): Promise<vo
   notebook.mode = 'edit';
 }
 
+/** A right click in a cell's editor does not make it the active one. */
+function activateClickedCell(app: JupyterFrontEnd, { content: notebook }: NotebookPanel): void {
+  const clicked = app.contextMenuHitTest(node => node.classList.contains('jp-Cell'));
+  const index = notebook.widgets.findIndex(cell => cell.node === clicked);
+  if (index >= 0) {
+    notebook.activeCellIndex = index;
+  }
+}
+
 export const starters: JupyterFrontEndPlugin<void> = {
   id: 'kernellab-jupyterlab:starters',
   description: "Inserts a Triton or CUDA starter for the notebook's problem.",
@@ -79,8 +88,11 @@ export const starters: JupyterFrontEndPlugin<void> = {
         label: `Insert ${title} Starter`,
         caption: `Begin a ${title} kernel for the latest problem`,
         isEnabled: () => notebooks.currentWidget !== null && notebooks.currentWidget === app.shell.currentWidget,
-        execute: () => {
+        execute: args => {
           const panel = notebooks.currentWidget;
+          if (panel && args.inContextMenu) {
+            activateClickedCell(app, panel);
+          }
           return panel && showingFailure(`No ${title} starter`, () => insertStarter(panel, language));
         }
       });

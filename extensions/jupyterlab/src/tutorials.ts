@@ -52,7 +52,8 @@ export const tutorials: JupyterFrontEndPlugin<void> = {
       icon: chipIcon,
       execute: () => showingFailure('The tutorials did not open', () => openTutorials(app))
     });
-    launcher?.add({ command: COMMAND, args: { inLauncher: true }, category: 'Other', rank: -1 });
+    // Second, after the terminal, as a section takes the icon of its first card.
+    launcher?.add({ command: COMMAND, args: { inLauncher: true }, category: 'Other', rank: 0.5 });
     palette?.addItem({ command: COMMAND, category: 'kernellab' });
   }
 };
