@@ -65,8 +65,8 @@ class Syntax:
 def kernel_words(line: Line) -> Offer:
     """`[KERNEL …] [AXIS=V,V …]`"""
     kernels = line.kernels
-    problems = [kernels[name].problem for name in line.names if name in kernels] or [line.state.latest]
-    axes = [axis for problem in problems if problem for axis in _free_axes(problem)]
+    named = [kernels[name].problem for name in line.names if name in kernels]
+    axes = [axis for problem in named or filter(None, [line.state.latest]) for axis in _free_axes(problem)]
     others = [name for name in kernels if name not in line.names]
     may_begin_a_call = not (line.names or line.given_axes)
     variables = dict.fromkeys(_variables(line.namespace, object), "instance") if may_begin_a_call else {}

@@ -131,7 +131,10 @@ class Lab:
         code = nbformat.v4.new_code_cell
         notebook = nbformat.v4.new_notebook(
             cells=[code(textwrap.dedent(cell).strip("\n")) if isinstance(cell, str) else cell for cell in cells],
-            metadata={"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}},
+            metadata={
+                "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
+                "language_info": {"name": "python", "mimetype": "text/x-python"},
+            },
         )
         path = self.server.root / name
         path.parent.mkdir(parents=True, exist_ok=True)

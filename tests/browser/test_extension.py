@@ -102,7 +102,9 @@ def test_starters_and_completion_follow_the_notebooks_problem(lab, expect):
 
     lab.editor(4).fill("%bench --rules ")
     lab.page.keyboard.press("Tab")
-    expect(lab.page.locator(".jp-Completer-item .jp-Completer-match")).to_have_text(["strict", "sol", "flashinfer"])
+    offered = lab.page.locator(".jp-Completer-item .jp-Completer-match")
+    expect(offered.first).to_be_visible()
+    assert offered.all_inner_texts()[:3] == ["strict", "sol", "flashinfer"]  # JupyterLab adds the cell's own words
     assert not lab.errors
 
 

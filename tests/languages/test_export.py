@@ -80,7 +80,7 @@ def test_each_kind_of_cell_loads_back_and_passes(tmp_path, device):
 def test_launch_lines_become_cxx(tmp_path):
     (tmp_path / "shared.cu").write_text("#define x_ no\n#define WIDTH (4 * 8)\n")
     (tmp_path / "k.cu").write_text("""#include "shared.cu"
-    // launch: grid=(cdiv(M, 2), 2), block=max(1, min(N, WIDTH, 64)), shared=50 << 10, TILE=N // 2, odd=-M % 4 + 2**3 / 3
+    // launch: grid=(cdiv(M, 2), 2), block=max(1, min(N, WIDTH, 64)), shared=50 << 10, TILE=N//2, odd=-M % 4 + 2**3 / 3
     template <class T, int TILE> __global__ void fill(T* x, float* out, int M, int K, int V, float scale, short odd) {
         extern __shared__ float spare[];
         int row = blockIdx.x * 2 + blockIdx.y;
