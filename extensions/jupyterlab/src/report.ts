@@ -71,7 +71,7 @@ export const report: JupyterFrontEndPlugin<void> = {
     app.commands.addCommand(COMMAND, {
       label: args => (args.inExportMenu ? 'kernellab report' : 'Export kernellab Report'),
       caption: 'Save this notebook and download its kernellab report',
-      icon: args => (args.toolbar ? downloadIcon.bindprops({ marginRight: '4px' }) : undefined),
+      icon: args => (args.toolbar ? downloadIcon : undefined),
       isEnabled: args =>
         Boolean(args.toolbar) || (!!notebooks.currentWidget && notebooks.currentWidget === app.shell.currentWidget),
       execute: async () => {
