@@ -136,4 +136,7 @@ def _parameter_type(outline: Outline, name: str) -> str:
 
 
 def _cast(outline: Outline, name: str, type_: str, value: str) -> str:
+    """A torch extension is built without the casts between float and the 16-bit types."""
+    if sixteen := {"float16": "half", "bfloat16": "bfloat16"}.get(outline.specs[name].dtype):
+        return f"__{sixteen}2float({value})" if type_ == "float" else f"__float2{sixteen}({value})"
     return f"{type_}({value})" if outline.is_narrow(name) else value

@@ -31,6 +31,8 @@ class Detail:
     has_plots: bool = True
 
 
+_NO_ROOM_FOR_PLOTS = "The plots are left out, to keep the notebook small. `kernellab report` draws them."
+
 FULL = Detail()
 _BRIEF = Detail(rows=10, kernels=3, causes=1, lines=40, characters=2000)
 _BRIEFER = replace(_BRIEF, rows=6, kernels=1, lines=20, has_histograms=False)
@@ -39,6 +41,7 @@ _EVER_SMALLER = [
     replace(FULL, causes=1, lines=60, characters=3000),
     _BRIEF,
     _BRIEFER,
+    replace(_BRIEFER, has_plots=False),
     replace(_BRIEFER, lists_every_row=False),
     replace(_BRIEFER, rows=2, lists_every_row=False, has_plots=False),
 ]
@@ -84,8 +87,9 @@ def _page(grid: Grid, earlier: Sequence[Results], detail: Detail) -> Iterator[Bl
     left_out = [note(f"{len(chosen)} of {len(telling)} kernels are shown here.")] * (len(chosen) < len(telling))
     checks = [block for entry in chosen for block in _correctness(grid, entry, detail)]
     yield Section(Words("Correctness"), [*checks, *left_out], is_open=has_trouble)
-    if detail.has_plots and any(entry.timed for entry in grid.entries):
-        yield Section(Words("Performance"), list(_performance(grid, first, detail)), is_open=not has_trouble)
+    if any(entry.timed for entry in grid.entries):
+        plots = list(_performance(grid, first, detail)) if detail.has_plots else [note(_NO_ROOM_FOR_PLOTS)]
+        yield Section(Words("Performance"), plots, is_open=not has_trouble)
     if past := [block for entry in chosen for block in _history(grid, entry, earlier, detail)]:
         yield Section(Words("History"), past)
     yield sentences.conditions(grid)

@@ -9,6 +9,7 @@ from support import CUDA_ADD, TRITON_ADD
 
 from kernellab.errors import BadInput
 from kernellab.languages.cuda import recognises
+from kernellab.report.bundle import Bundle
 from kernellab.tutorials import first_tutorial_under
 
 BODIES = [
@@ -138,17 +139,14 @@ def test_a_root_that_is_a_copy_of_the_tutorials_gets_no_second_one(tmp_path):
 
 
 def test_the_report_button_saves_and_downloads_or_shows_the_servers_error(lab, expect):
-    """Plain HTML stands in for the report, which has tests of its own."""
     page, address = lab.page, "**/nbconvert/kernellab_report/**"
-    page.route("**/api/nbconvert*", lambda route: route.fulfill(json={"kernellab_report": {"output_mimetype": ""}}))
-    page.route(address, lambda route: route.continue_(url=route.request.url.replace("kernellab_report", "html")))
     lab.write("a folder/50% #1.ipynb", "before")
     lab.open("a folder/50% #1.ipynb", kernel=False)
     lab.editor(0).fill("not_yet_saved")
     with page.expect_download() as download:
         page.locator("[data-jp-item-name='kernellab-report']").click()
     assert download.value.suggested_filename == "50% #1.html"
-    assert "not_yet_saved" in download.value.path().read_text()
+    assert Bundle.read(download.value.path()).notebook["cells"][0]["source"] == "not_yet_saved"
 
     page.route(address, lambda route: route.continue_(url=f"{lab.server.url}/nbconvert/html/%3Cb%3Ebroken.ipynb"))
     page.locator("[data-jp-item-name='kernellab-report']").click()
