@@ -66,6 +66,9 @@ def _pattern(
     is_one = survey.wrong == 1 or not any(noun in places for noun in ("elements", "columns", "rows", "slices", "parts"))
     unwritten = ""
     if got.dtype != torch.bool and _is_poison(got, positions):
+        if clues.rerun_poisoned:  # the outputs arrived zeroed, so the kernel has put the poison there
+            copied = f"{'It comes' if survey.wrong == 1 else 'They come'} from memory that nothing had written."
+            return f"{f'Only {places}.' if places else ''} {copied}".strip()
         unwritten = " never written, and hold" + "s" * (is_one and bool(places or survey.wrong == 1))
         unwritten += " what torch.empty left."
     elif patterns.all_zero and clues.rerun_poisoned and name not in inputs:

@@ -32,6 +32,10 @@ WRONG = {
         "def run(x, y):\n    out = torch.empty_like(x)\n    out[:-2] = (x + y)[:-2]\n    return out",
         ("INCORRECT_NUMERICAL", "The last 2 elements were never written, and hold what torch.empty left."),
     ),
+    "copies stale memory into a passed output": (
+        "def run(x, y, out):\n    torch.add(x, y, out=out)\n    out[-2:] = x.new_empty(2)",
+        ("INCORRECT_NUMERICAL", "Only the last 2 elements. They come from memory that nothing had written."),
+    ),
     "writes zeros": (
         "def run(x, y, out):\n    torch.add(x, y, out=out)\n    out[-2:] = 0",
         ("INCORRECT_NUMERICAL", "Only the last 2 elements. They are all 0."),
