@@ -13,7 +13,7 @@ import urllib.request
 import psutil
 import pytest
 from shells import Jupyter
-from support import ADD, ROOT, is_alive, needs_triton, wait_for
+from support import ADD, ROOT, is_alive, wait_for
 
 TUTORIALS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 START = ["%load_ext kernellab", "%%definition add N=1,2,3" + ADD, "%%kernel k\ndef run(x, y): return x + y"]
@@ -30,19 +30,6 @@ def jupyter(folder):
     with Jupyter(folder) as started:
         started(*START)
         yield started
-
-
-@needs_triton
-def test_the_first_tutorial(tmp_path):
-    cells = json.loads(TUTORIALS[0].read_text())["cells"]
-    sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    with Jupyter(tmp_path) as jupyter:
-        ran = {source: jupyter(source) for source in sources}
-    assert all(each.printed == "" for each in ran.values())
-    shown = ran["results = %bench fused one_block_per_row"].text
-    assert all(f"✓ {name} is right on 3 of 3 workloads" in shown for name in ("fused", "one_block_per_row"))
-    assert "warning" not in shown
-    assert "✗ padded failed on 1 of 2 workloads" in ran["%bench fused padded M=127 N=1000,1024"].text
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,135 @@
+"""Each tutorial, with its solution, in a kernel of its own. What its text claims must be what its cells show."""
+
+import json
+import re
+
+import nbformat
+import pytest
+from shells import Jupyter
+from support import ROOT, needs_triton
+
+import kernellab as kl
+from benchmarks.tutorials import NOTEBOOKS, cells_of
+
+TUTORIALS = sorted(NOTEBOOKS.glob("*.ipynb"))
+
+
+def right(kernel, count):
+    return f"✓ {kernel} is right on {count} of {count} workload"
+
+
+def failed(kernel, count, of):
+    return f"✗ {kernel} failed on {count} of {of} workload"
+
+
+def costs(access, cost):
+    return rf"{access} \(\w+\) +{cost}"
+
+
+# For each tutorial and cell, patterns that its output must match.
+CLAIMS = {
+    "01_first_kernel": {
+        "bench-fused": [right("fused", 3)],
+        "bench-both": [right("fused", 2), right("thread_per_row", 2)],
+        "call": [r"tensor\(\[1\.0*, 1\.0*, 1\.0*, 1\.0*\]"],
+        "time-call": ["The result was not checked"],
+        "bench-padded": [
+            failed("padded", 1, 2),
+            "N=1024 +padded +PASSED",
+            r"a factor of its own, from 0\.9\d+ to 0\.9",
+        ],
+        "solution-2": ["✓ add is right"],
+    },
+    "02_finding_a_bug": {
+        "bench-round-size": [right("norm", 1)],
+        "bench-odd-size": [failed("norm", 1, 1), r"load of x\[64000\] in program \(63, 0, 0\)", "norm, line 6"],
+        "bench-masked": [right("norm", 2)],
+        "bench-shifted": [failed("norm", 1, 2), "N=1024 +norm +PASSED", r"a factor of its own, from 0\.9\d+ to 0\.9"],
+        "suspicion": ["reference: False", "suspicion: True"],
+        "bench-mended": [right("norm", 3)],
+        "bench-exercise": [
+            failed("tiles", 2, 3),
+            "N=64 +tiles +PASSED",
+            r"N=80: INCORRECT_NUMERICAL\n.*\n.*never written",
+        ],
+        "solution-2": [right("tiles", 3)],
+    },
+    "03_cuda_naive_to_tiled": {
+        "bench-naive": [right("naive", 2), costs("load x", "4.0 sectors"), costs("store out", "32.0 sectors")],
+        "bench-racy": [failed("tiled", 2, 2), "is nan", "memory that nothing had written", "Race in shared memory"],
+        "bench-tiled": [right("tiled", 2), costs("load tile", "32.0 passes"), costs("store out", "4.0 sectors")],
+        "banks": [f"32: {'0 ' * 31}0\n", "33: 0 1 2 3 .* 30 31\n"],
+        "bench-padded": [right("padded", 2), "N=256: every load and store costs close to the ideal"],
+        "bench-all": ["✓ naive is right", "✓ tiled is right", "✓ padded is right", "speed-up over naive"],
+        "solution-2": [right("swizzled", 2), "N=256: every load and store costs close to the ideal"],
+    },
+    "04_fresh_memory": {
+        "plot": ["<Figure", r"( *[\d.]+ MB: a fresh piece takes [\d.]+× .*\n){5}"],
+        "warm-and-cold": [r"(?s)20 samples.*20 samples"],
+        "halve-by-timeit": [r"x holds 0\.0\n"],
+        "halve-by-bench": [r"x holds 1\.0\n"],
+        "fooled": ["It computed in 1 of 301 calls"],
+        "not-fooled": [r"It computed in ([1-9]\d*) of \1 calls"],
+        "bench-by-shape": [failed("by_shape", 1, 1), "Is a result cached"],
+        "solution-2": [failed("tires", 1, 1), "wrong in timed call"],
+    },
+    "05_flash_attention": {
+        "bench-fused": [right("fused", 2)],
+        "recurrence": ["^True$"],
+        "bench-online": [right("online", 3)],
+        "bench-flash": [right("flash", 2)],
+        "bench-builtin": ["✓ flash is right", "speed-up over builtin"],
+        "solution-2": [right("causal_flash", 2)],
+    },
+    "06_your_own_problem": {
+        "bench-first-try": [failed("pooled", 1, 1), "They are NaN. Look for 0 / 0"],
+        "empty-lines": [r"NaN: \[0\]", r"for them: \[0\.0\]"],
+        "bench-mended": [right("pooled", 1)],
+        "records": ["'status': 'PASSED'"],
+        "report": ["line_means.html"],
+        "solution-3": [right("maxima", 1)],
+    },
+}
+
+
+@needs_triton
+@pytest.mark.parametrize("notebook", TUTORIALS, ids=lambda path: path.stem)
+def test_a_tutorial_shows_what_it_claims(notebook, device, tmp_path, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    cells, claims = cells_of(notebook), CLAIMS[notebook.stem]
+    with Jupyter(tmp_path) as jupyter:
+        ran = {name: jupyter(source) for name, source in cells.items()}
+    shown = {name: each.printed + each.text for name, each in ran.items()}
+
+    for name, patterns in claims.items():
+        for pattern in patterns:
+            assert re.search(pattern, shown[name]), f"{name} does not show {pattern!r}:\n{shown[name]}"
+    for name, text in shown.items():
+        if "✗" in text:
+            assert any("✗" in pattern for pattern in claims.get(name, ())), f"{name} fails unannounced:\n{text}"
+        else:
+            assert "warning" not in text.lower(), f"{name} warns:\n{text}"
+        if re.search("✓|samples", text) and "--device cpu" not in cells[name]:
+            assert ("CPU: " in text) == (device == "cpu"), f"{name} did not run on {device}:\n{text}"
+
+    if "save" in cells:
+        assert kl.Results.load(tmp_path / "line_means.jsonl").passed
+        assert kl.load_problem(tmp_path / "line_means").name == "line_means"
+        assert "mean_of_line" in (tmp_path / "line_means.html").read_text()
+
+
+@pytest.mark.parametrize("notebook", TUTORIALS, ids=lambda path: path.stem)
+def test_a_tutorial_is_unrun_and_has_an_exercise_and_live_links(notebook):
+    content = json.loads(notebook.read_text())
+    nbformat.validate(content)
+    assert not any(cell.get("outputs") for cell in content["cells"])
+    text = "\n".join("".join(cell["source"]) for cell in content["cells"])
+    assert "## Exercise" in text and "solution-1" in cells_of(notebook)
+    links, names = set(re.findall(r"\]\((\w+\.ipynb)\)", text)), [path.name for path in TUTORIALS]
+    assert set(names[TUTORIALS.index(notebook) + 1 :][:1]) <= links <= set(names)
+
+
+def test_binder_opens_the_first_tutorial():
+    config = json.loads((ROOT / "binder" / "jupyter_server_config.json").read_text())
+    assert {app["default_url"] for app in config.values()} == {f"/lab/tree/notebooks/{TUTORIALS[0].name}"}
