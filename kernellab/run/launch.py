@@ -14,9 +14,14 @@ from .messages import Surroundings
 # Libraries read these when they are imported, so a change needs a new server. They set the exceptions themselves.
 _READ_AT_IMPORT = ("CUDA_", "NVIDIA_", "OMP_", "GOMP_", "MKL_", "ATEN_", "TORCH", "PYTORCH_", "TRITON_", "LD_")
 _SET_BY_LIBRARIES = ("CUDA_MODULE_LOADING", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+# kernellab comes from where this one did, even if the path leads to another version.
 _PROGRAM = """\
 import sys
-control, notebook, *sys.path[:] = sys.argv[1:]
+control, notebook, home, *sys.path[:] = sys.argv[1:]
+import importlib.machinery, importlib.util
+spec = importlib.machinery.PathFinder.find_spec("kernellab", [home])
+sys.modules["kernellab"] = package = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(package)
 from kernellab.run.server import serve
 serve(int(control), int(notebook))
 """
@@ -30,7 +35,7 @@ class Server:
         self._control, theirs = socket.socketpair()
         # The notebook's folder is left out: a user's `random.py` must not break the imports here.
         path = [entry for entry in surroundings.path if entry not in ("", surroundings.folder)]
-        arguments = [str(theirs.fileno()), str(os.getpid()), *path, str(Path(__file__).parents[2])]
+        arguments = [str(theirs.fileno()), str(os.getpid()), str(Path(__file__).parents[2]), *path]
         with theirs:
             self._process = subprocess.Popen(
                 # Unbuffered, or what native code prints would be lost in a crash.

@@ -194,3 +194,12 @@ def test_without_a_compiler_it_says_how_to_get_one(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     result = only(kl.bench(kernel(TRITON_ADD.replace("128", "8")), device="cpu"))
     assert result.status == "UNSUPPORTED" and "apt install gcc" in result.log
+
+
+def test_the_worker_runs_the_callers_kernellab_and_not_another_on_the_path(tmp_path):
+    (tmp_path / "kernellab").mkdir()
+    (tmp_path / "kernellab" / "__init__.py").write_text("raise SystemExit('another version')")
+    program = "from support import kernel, kl; print(kl.bench(kernel('def run(x, y): return x + y')).passed)"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests", tmp_path]))}
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.stdout == "True\n", done.stderr
