@@ -16,6 +16,7 @@ from .literals import Literals, Unwritable, find_importable, is_importable
 from .scopes import bound_names, free_names, parse
 
 IMPLICIT_IMPORTS = {"torch": "import torch", "triton": "import triton", "tl": "import triton.language as tl"}
+_COME_WITH_TORCH = ("torch.nn", "torch.nn.functional")
 _MAX_VALUE_LENGTH = 1_000_000
 
 
@@ -111,7 +112,8 @@ class _Prelude:
             path = module.__name__
             for part in chain.split(".")[1:]:
                 path += f".{part}"
-                if getattr(sys.modules.get(path), "__spec__", None) and not part.startswith("_"):
+                is_needless = part.startswith("_") or path in _COME_WITH_TORCH
+                if getattr(sys.modules.get(path), "__spec__", None) and not is_needless:
                     self._imports[f"__import__({path!r})"] = None
 
     def _define(self, value: Any) -> str:

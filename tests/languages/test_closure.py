@@ -57,6 +57,11 @@ def test_what_earlier_cells_made_travels_with_the_kernel(shell, earlier, express
     assert shell.names["results"].passed, ran.text
 
 
+def test_what_comes_with_torch_is_not_imported_again(shell):
+    shell(DEFINITION, "import torch", "%%kernel k\ndef run(x):\n    return torch.nn.functional.relu(x)")
+    assert "__import__" not in shell.names["k"].solution.sources[0].content
+
+
 @needs_triton
 def test_triton_helpers_constants_and_configs_travel_too(shell):
     earlier = """
