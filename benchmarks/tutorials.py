@@ -24,7 +24,7 @@ def cells_of(notebook: Path) -> dict[str, str]:
     code = {}
     for cell in json.loads(notebook.read_text(encoding="utf-8"))["cells"]:
         source = "".join(cell["source"])
-        if cell["cell_type"] == "code":
+        if cell["cell_type"] == "code" and source:
             code[cell["id"]] = source
         elif solution := re.search(r"<summary>Solution</summary>(.*?)</details>", source, re.DOTALL):
             blocks = re.findall(r"^```\w+\n(.*?)^```", solution[1], re.DOTALL | re.MULTILINE)
@@ -44,7 +44,7 @@ def main() -> None:
 def _measure(notebook: Path) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
         # A learner may start with any tutorial, so none finds another's builds.
-        caches = {name: f"{folder}/cache" for name in ("KERNELLAB_CACHE", "TRITON_CACHE_DIR")}
+        caches = dict.fromkeys(("KERNELLAB_CACHE", "TRITON_CACHE_DIR"), f"{folder}/cache")
         manager, began = KernelManager(ip="127.0.0.1"), time.perf_counter()
         manager.start_kernel(cwd=folder, env={**os.environ, **caches, "CUDA_VISIBLE_DEVICES": ""})
         client = manager.client()
