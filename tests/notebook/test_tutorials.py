@@ -26,6 +26,11 @@ def costs(access, cost):
     return rf"{access} \(\w+\) +{cost}"
 
 
+def hurried(source):
+    """No claim rests on how precise a time is."""
+    return re.sub(r"(?m)^( *(?:\w+ = )?%bench (?!.*--(?:budget|samples)).*)", r"\1 --budget 0.02", source)
+
+
 # For each tutorial and cell, patterns that its output must match.
 CLAIMS = {
     "01_first_kernel": {
@@ -99,13 +104,14 @@ def test_a_tutorial_shows_what_it_claims(notebook, device, tmp_path, monkeypatch
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     cells, claims = cells_of(notebook), CLAIMS[notebook.stem]
     with Jupyter(tmp_path) as jupyter:
-        ran = {name: jupyter(source) for name, source in cells.items()}
+        ran = {name: jupyter(hurried(source)) for name, source in cells.items()}
     shown = {name: each.printed + each.text for name, each in ran.items()}
 
     for name, patterns in claims.items():
         for pattern in patterns:
             assert re.search(pattern, shown[name]), f"{name} does not show {pattern!r}:\n{shown[name]}"
     for name, text in shown.items():
+        assert "UsageError" not in text, f"{name}: {text}"
         if "✗" in text:
             assert any("✗" in pattern for pattern in claims.get(name, ())), f"{name} fails unannounced:\n{text}"
         else:
