@@ -91,7 +91,7 @@ CLAIMS = {
         "empty-lines": [r"NaN: \[0\]", r"for them: \[0\.0\]"],
         "bench-mended": [right("pooled", 1)],
         "records": ["'status': 'PASSED'"],
-        "report": ["line_means.html"],
+        "report": ["Wrote .*line_means.html"],
         "solution-3": [right("maxima", 1)],
     },
 }
