@@ -13,6 +13,8 @@ from ..spec.trace import AccessCount, Finding
 class Observations:
     findings: list[Finding] = field(default_factory=list)
     has_launched: bool = False
+    traffic: list[tuple[int, int]] = field(default_factory=list)
+    """The bytes that each emulated launch loaded and stored."""
     _accesses: dict[tuple[str, int, str, str, str], AccessCount] = field(default_factory=dict)
 
     @property
@@ -56,6 +58,11 @@ def is_checking() -> bool:
 def note_launch() -> None:
     if _collectors:
         _collectors[-1].has_launched = True
+
+
+def note_traffic(loaded: int, stored: int) -> None:
+    if _collectors:
+        _collectors[-1].traffic.append((loaded, stored))
 
 
 def observe(findings: Iterable[Finding], accesses: Iterable[AccessCount]) -> None:

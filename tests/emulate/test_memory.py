@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from support import observed
 
 from kernellab.errors import KernelFault, Unsupported
 
@@ -227,3 +228,17 @@ def test_a_lock_works_and_a_fault_while_holding_it_is_no_hang():
     assert count.item() == 5000
     with pytest.raises(KernelFault, match=r"count\[1\]"):
         count_under_lock[(5000,)](lock, count, 2500)
+
+
+@triton.jit
+def move_about(x, out, n):
+    i = tl.program_id(0) * 128 + tl.arange(0, 128)
+    total = tl.load(x + i, i < n) + tl.load(x + i * i % n, i % 2 == 0) + tl.load(x)
+    tl.store(out + i, total, i < n)
+    tl.store(out + i * i % n, total, i % 4 == 0)
+    tl.atomic_add(out + i, total, i < 3)
+
+
+def test_the_bytes_of_every_kind_of_access_are_counted():
+    seen = observed(lambda: move_about[(2,)](torch.ones(200), torch.ones(200), 200))
+    assert seen.traffic == [(4 * (200 + 128 + 2 + 3), 4 * (200 + 64 + 3))]

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from ... import host
+from ...cxx.observations import note_traffic
 from ...errors import KernelFault, KernelLabError, Unsupported, plural
 from ...extents import byte_range
 from ...locations import Location, jit_functions
 from ...openmp import parallel_address
-from .native import Fault, NativeKernel, runtime
+from .native import Fault, NativeKernel, Traffic, runtime
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _FAILED, _NO_MEMORY = 1, 2
@@ -45,11 +46,17 @@ class Launcher:
                 fields += (*self._extent(number, value), self._metadata.written[number])
             else:
                 fields += (value if self._is_float[number] else int(value) % 2**64, 0, 0)
-        fault = Fault()
+        fault, traffic = Fault(), Traffic()
         outcome = runtime().kl_launch(
             *(kernel.program, kernel.scratch_bytes, self._layout.pack(*fields), len(values), x, y, z),
-            *(parallel_address(), min(torch.get_num_threads(), host.cores()), ctypes.byref(fault)),
+            *(
+                parallel_address(),
+                min(torch.get_num_threads(), host.cores()),
+                ctypes.byref(fault),
+                ctypes.byref(traffic),
+            ),
         )
+        note_traffic(traffic.loaded, traffic.stored)
         if outcome == _NO_MEMORY:
             raise MemoryError(f"the kernel's tiles need {kernel.scratch_bytes:,} bytes")
         if outcome == _FAILED:

@@ -39,6 +39,7 @@ class _Access:
         self.jumps = self.axis in pointers.divided | (mask.divided if mask else frozenset())
         self.length = min(self.length, CHUNK) if self.jumps else self.length
         self.record = f"(Access){{{context.site(op, action)}, {pointers.root}, {self.element.bytes}, {self.length}}}"
+        self.counters = {"load": ["loaded"], "store": ["stored"]}.get(action, ["loaded", "stored"])
         if action != "load":
             context.written_roots.add(pointers.root)
 
@@ -88,6 +89,8 @@ class _Access:
     def checked_pointer(self, index: Index, ctype: str) -> str:
         address = self.pointers.at(self.code, index)
         self.code.line(f"if (!check_one(P, {self.record}, {address})) return;")
+        for counter in self.counters:
+            self.code.line(f"P->traffic.{counter} += {self.element.bytes};")
         return f"(({ctype} volatile *){address})"
 
 
@@ -156,6 +159,7 @@ def _store(context: Context, op: Op, pointers: Value, value: Value, mask: Value 
                 index = access.along(start, f"{first} + {lane}")
                 code.line(f"{target}[{lane}] = {value.stored_at(code, index)};")
         with code.block(f"if ({is_line})"):
+            code.line(f"P->traffic.stored += bytes_in({access.record}, {line});")
             code.line(
                 f"if ({direct} < {end} && !kl_store_line(P, {access.record}, {line}, {staged}, {direct})) return;"
             )

@@ -16,6 +16,10 @@ class Fault(ctypes.Structure):
     _fields_ = tuple((name, c_int64) for name in ("program", "site", "root", "address"))
 
 
+class Traffic(ctypes.Structure):
+    _fields_ = (("loaded", c_int64), ("stored", c_int64))
+
+
 def _read(*names: str) -> str:
     return "".join((Path(__file__).with_name("c") / name).read_text(encoding="utf-8") for name in names)
 
@@ -28,7 +32,7 @@ def _flags() -> list[str]:
 def runtime() -> ctypes.CDLL:
     path = build_library(_read("program.h", "runtime.c", "dot.c"), [*_flags(), "-ffp-contract=fast", "-fwrapv"])
     library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # kernels find its functions when they are loaded
-    library.kl_launch.argtypes = [c_void_p, c_int64, c_char_p, c_int, c_int, c_int, c_int, c_void_p, c_int, c_void_p]
+    library.kl_launch.argtypes = [c_void_p, c_int64, c_char_p, *[c_int] * 4, c_void_p, c_int, c_void_p, c_void_p]
     return library
 
 

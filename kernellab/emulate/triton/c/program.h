@@ -24,11 +24,15 @@ typedef struct { i64 value, end, written; } Argument;
 
 typedef struct { i64 program, site, root, address; } Fault;
 
+/* The bytes of the elements that were not masked off. */
+typedef struct { i64 loaded, stored; } Traffic;
+
 typedef struct {
     const Argument *arguments;
     int argument_count;
     i32 id[3], grid[3];
     Fault fault;                 /* `site` is negative until this thread fails */
+    Traffic traffic;
     const i64 *first_failed;     /* the lowest program that has failed on any thread */
 } Program;
 
@@ -73,7 +77,10 @@ INLINE int writable_in_place(const Program *P, Access access, Line line) {
     return plain && inside(P, access.root, line.first, (i64)line.end * access.size) ? line.end : 0;
 }
 
+INLINE i64 bytes_in(Access access, Line line) { return (i64)MAX(line.end - line.start, 0) * access.size; }
+
 INLINE const void *load_line(Program *P, Access access, Line line, void *to, u64 fill, int may_borrow) {
+    P->traffic.loaded += bytes_in(access, line);
     if (LIKELY(writable_in_place(P, access, line) == access.length)) {
         if (may_borrow && !P->arguments[access.root].written) return (const void *)line.first;
         return __builtin_memcpy(to, (const void *)line.first, (i64)access.length * access.size);

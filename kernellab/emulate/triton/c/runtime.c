@@ -91,9 +91,16 @@ static int check_lanes(Program *P, Access access, const i64 *addresses, const i1
     return SCATTERED;
 }
 
+static i64 bytes_in_lanes(Access access, const i1 *mask) {
+    int active = mask ? 0 : access.length;
+    if (mask) for (int j = 0; j < access.length; j++) active += mask[j];
+    return (i64)active * access.size;
+}
+
 const void *kl_load_lanes(Program *P, Access access, const i64 *addresses, const i1 *mask, void *to, u64 fill) {
     int layout = check_lanes(P, access, addresses, mask);
     if (layout == OUT_OF_BOUNDS) return 0;
+    P->traffic.loaded += bytes_in_lanes(access, mask);
     BY_SIZE(access.size, {
         T *restrict row = to;
         if (layout == SIDE_BY_SIDE) {
@@ -109,6 +116,7 @@ const void *kl_load_lanes(Program *P, Access access, const i64 *addresses, const
 int kl_store_lanes(Program *P, Access access, const i64 *addresses, const i1 *mask, const void *from) {
     int layout = check_lanes(P, access, addresses, mask);
     if (layout == OUT_OF_BOUNDS) return 0;
+    P->traffic.stored += bytes_in_lanes(access, mask);
     if (layout == SIDE_BY_SIDE && !(mask && memchr(mask, 0, access.length)))
         memcpy((void *)addresses[0], from, (i64)access.length * access.size);
     else
@@ -121,6 +129,7 @@ typedef struct {
     i64 scratch_bytes, count, batch;
     Program shared;
     Fault *fault;
+    Traffic *traffic;
     i64 first_failed;
     int lock;
     i64 next ALIGNED;
@@ -148,32 +157,39 @@ static void *scratch_memory(i64 bytes) {
 }
 
 /* Programs start in order, and those before a failed one still run, so the same fault is reported every time. */
-static void run_programs(void *data) {
-    Launch *launch = data;
-    Program P = launch->shared;
+static void take_programs(Launch *launch, Program *P) {
     void *scratch = scratch_memory(launch->scratch_bytes);
     while (scratch) {
         i64 first = __atomic_fetch_add(&launch->next, launch->batch, __ATOMIC_RELAXED);
         for (i64 number = first; number < first + launch->batch; number++) {
             if (number >= launch->count || number > __atomic_load_n(&launch->first_failed, __ATOMIC_RELAXED)) return;
-            P.id[0] = number % P.grid[0];
-            P.id[1] = number / P.grid[0] % P.grid[1];
-            P.id[2] = number / P.grid[0] / P.grid[1];
-            P.fault.program = number;
-            launch->program(&P, scratch);
-            if (P.fault.site >= 0) {
-                record_fault(launch, P.fault);
+            P->id[0] = number % P->grid[0];
+            P->id[1] = number / P->grid[0] % P->grid[1];
+            P->id[2] = number / P->grid[0] / P->grid[1];
+            P->fault.program = number;
+            launch->program(P, scratch);
+            if (P->fault.site >= 0) {
+                record_fault(launch, P->fault);
                 return;
             }
         }
     }
 }
 
+static void run_programs(void *data) {
+    Launch *launch = data;
+    Program P = launch->shared;
+    take_programs(launch, &P);
+    __atomic_fetch_add(&launch->traffic->loaded, P.traffic.loaded, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&launch->traffic->stored, P.traffic.stored, __ATOMIC_RELAXED);
+}
+
 enum { FINISHED, FAILED, NO_MEMORY };
 
 /* `parallel` is torch's GOMP_parallel, or null. */
 int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count, int x, int y, int z,
-              void (*parallel)(void (*)(void *), void *, unsigned, unsigned), int threads, Fault *fault) {
+              void (*parallel)(void (*)(void *), void *, unsigned, unsigned), int threads, Fault *fault,
+              Traffic *traffic) {
     Argument arguments[count + 1];
     for (int i = 0; i < count; i++) {
         arguments[i] = given[i];
@@ -182,9 +198,10 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
                 arguments[i].written = 1;
     }
     Launch launch = {.program = program, .scratch_bytes = scratch_bytes, .count = (i64)x * y * z, .fault = fault};
+    launch.traffic = traffic;
     launch.first_failed = INT64_MAX;
     launch.batch = MAX(launch.count / (threads * 16), 1);
-    launch.shared = (Program){arguments, count, {0}, {x, y, z}, {.site = -1}, &launch.first_failed};
+    launch.shared = (Program){arguments, count, {0}, {x, y, z}, {.site = -1}, {0}, &launch.first_failed};
     if (parallel && threads > 1 && launch.count > 1) parallel(run_programs, &launch, threads, 0);
     else run_programs(&launch);
     return launch.first_failed != INT64_MAX ? FAILED : launch.next < launch.count ? NO_MEMORY : FINISHED;
