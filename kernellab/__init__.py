@@ -18,6 +18,7 @@ _HOMES = {
     "Workload": "spec.workload",
     "allocate_outputs": "tensors.outputs",
     "bench": "run.bench",
+    "cuda_stand_in": "devices.cpu",
     "definition": "languages.cells",
     "gen_inputs": "tensors.inputs",
     "kernel": "languages.cells",
@@ -31,6 +32,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from .devices.cpu import cuda_stand_in as cuda_stand_in
     from .errors import KernelLabError as KernelLabError
     from .languages.cells import definition as definition
     from .languages.cells import kernel as kernel

@@ -55,6 +55,10 @@ def is_checking() -> bool:
     return _is_checking.get()
 
 
+def is_collecting() -> bool:
+    return bool(_collectors)
+
+
 def note_launch() -> None:
     if _collectors:
         _collectors[-1].has_launched = True

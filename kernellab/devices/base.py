@@ -57,6 +57,10 @@ class Device(ABC):
         """Send kernel launches to this device for a while, in a process that is the user's."""
 
     @abstractmethod
+    def as_gpu(self) -> AbstractContextManager[Any]:
+        """For a while, let kernels and references that were written for a GPU believe that they have one."""
+
+    @abstractmethod
     def steady(self) -> AbstractContextManager[Any]:
         """Hold off, for a while, what would make times erratic or is not part of them."""
 

@@ -81,6 +81,11 @@ class CpuDevice(Device):
         finally:
             driver.set_active(native)
 
+    def as_gpu(self) -> AbstractContextManager[Any]:
+        from ..emulate import stand_in
+
+        return stand_in.standing_in()
+
     @contextmanager
     def steady(self) -> Iterator[None]:
         with threads_apart(), unchecked():
@@ -92,8 +97,11 @@ class CpuDevice(Device):
         return Emulator()
 
     def take_over_process(self) -> None:
+        from ..emulate import stand_in
+
         torch.set_num_threads(min(torch.get_num_threads(), host.cores()))
         emulate_triton()
+        stand_in.enter()
         if hasattr(_LIBC, "mallopt"):
             # Reuse freed memory, as torch does on a GPU. Otherwise a callable that allocates its outputs is timed
             # with the page faults of a new mapping, and one that is handed them looks faster than it is.
@@ -118,6 +126,17 @@ class CpuDevice(Device):
     def release_memory(self) -> None:
         if hasattr(_LIBC, "malloc_trim"):
             _LIBC.malloc_trim(0)
+
+
+@contextmanager
+def cuda_stand_in() -> Iterator[None]:
+    """Run code that was written for a GPU on the CPU, as `%bench` does when it has no GPU.
+
+    Inside the block "cuda" means the CPU, tensors say that they are on a GPU, streams, events and CUDA graphs work, and
+    Triton kernels are compiled for the CPU. After it, torch is as it was, and the tensors are plain CPU tensors.
+    """
+    with (device := CpuDevice()).active(), device.as_gpu():
+        yield
 
 
 def emulate_triton() -> None:

@@ -67,6 +67,9 @@ class CudaDevice(Device):
     def active(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.torch_device)
 
+    def as_gpu(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
     def steady(self) -> AbstractContextManager[Any]:
         """A GPU's clocks are its owner's to set."""
         return nullcontext()

@@ -1,6 +1,5 @@
 """Putting an exception from a user's code into words, with their lines and none of ours."""
 
-import linecache
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -28,8 +27,8 @@ def translate(error: BaseException) -> KernelLabError | None:
     if isinstance(error, ModuleNotFoundError) and (library := (error.name or "").partition(".")[0]) in _GPU_LIBRARIES:
         advice = " It exists only for Linux; PyTorch kernels work everywhere." if error.name == "triton" else ""
         return Unsupported(f"This needs {error.name or library}, which is not installed.{advice}\n{_lines_of(error)}")
-    if frames and _needs_gpu(*frames[-1]):
-        return Unsupported(f"This code asks for a GPU, and is not running on one.\n{_lines_of(error)}")
+    if frames and _needs_gpu(frames[-1][0]):
+        return Unsupported(f"This needs a real GPU: on a CPU, kernellab has no stand-in for it.\n{_lines_of(error)}")
     return None
 
 
@@ -79,15 +78,10 @@ def _headline(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def _needs_gpu(frame: FrameType, line: int) -> bool:
-    import torch
-
-    if frame.f_globals.get("__name__") in ("torch.cuda", "torch.cuda._utils", "torch._utils"):
-        return frame.f_code.co_name in ("_lazy_init", "_get_device_index", "_exchange_device")
-    this, above = (linecache.getline(frame.f_code.co_filename, line - back).strip() for back in (0, 1))
-    test = above if this.startswith("raise ") else this if "assert " in this or "raise " in this else ""
-    on_cpu = any(isinstance(value, torch.Tensor) and value.is_cpu for value in frame.f_locals.values())
-    return on_cpu and ".is_cuda" in test
+def _needs_gpu(frame: FrameType) -> bool:
+    """In a part of torch.cuda that has no stand-in."""
+    is_torchs = frame.f_globals.get("__name__") in ("torch.cuda", "torch.cuda._utils", "torch._utils")
+    return is_torchs and frame.f_code.co_name in ("_lazy_init", "_get_device_index", "_exchange_device")
 
 
 def _is_triton_error(error: BaseException | None) -> bool:

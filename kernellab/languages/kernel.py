@@ -59,7 +59,7 @@ class Kernel(Displayed):
         if len(places) > 1:
             raise BadInput(f"{self.name}: the inputs are on different devices: {', '.join(sorted(places))}")
         device = open_device(next(iter(places), None))
-        with device.active(), errors_in_users_terms():
+        with device.active(), device.as_gpu(), errors_in_users_terms():
             built = self._built(device).at(axes)
             passed = allocate_outputs(definition, axes, device.torch_device) if built.takes_outputs else []
             returned = built.function(*inputs.values(), *passed)
@@ -74,8 +74,8 @@ class Kernel(Displayed):
             raise NoSuchName(f"the kernel has no attribute {name!r}")
         from ..devices import open_device
 
-        with errors_in_users_terms():
-            names = self._built(open_device()).names
+        with (device := open_device()).as_gpu(), errors_in_users_terms():
+            names = self._built(device).names
         if name not in names:
             raise NoSuchName(f"{self.name} defines no {name!r}. {choices(name, (n for n in names if n[:2] != '__'))}")
         return names[name]

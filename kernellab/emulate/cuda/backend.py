@@ -13,13 +13,12 @@ from ...cxx.observations import is_checking
 from ...cxx.program import Program
 from ...cxx.types import Export
 from ...errors import KernelFault
+from .. import graphs
+from ..limits import MAX_SHARED_BYTES
 from .build import Torch, Variant, build
 from .extension import RealTorchFunction, SmallTorchCall
 from .native import Library
 from .verdicts import is_about_torch, nvidias_verdict, whose_fault
-
-MAX_SHARED = 227 * 1024
-"""An H100's, as in include/kernellab/runtime.h."""
 
 
 class Emulator:
@@ -38,12 +37,12 @@ class Emulator:
         exports = [{each: Export.read(each.code, number) for each in libraries} for number in range(len(names))]
         types = [export[libraries[0]].types for export in exports]
         entries = {
-            name: KernelEntry(types[number], functools.partial(self._launch, exports[number]))
+            name: KernelEntry(types[number], _capturable(functools.partial(self._launch, exports[number])))
             for number, name in enumerate(kernels)
         }
-        return Loaded(
-            entries, HostEntry(types[-1], functools.partial(self._call, exports[-1])) if host_function else None
-        )
+        if not host_function:
+            return Loaded(entries, None)
+        return Loaded(entries, HostEntry(types[-1], _capturable(functools.partial(self._call, exports[-1]))))
 
     def load_extension(self, program: Program, function: str, argument_names: Sequence[str]) -> Callable[..., Any]:
         try:
@@ -53,20 +52,20 @@ class Emulator:
                 if not is_about_torch(rejected, program):
                     raise
                 real = RealTorchFunction(_libraries(program, [], Torch.REAL)[0], function, argument_names)
-                return lambda *arguments: real.run(arguments, is_checking())
+                return _capturable(lambda *arguments: real.run(arguments, is_checking()))
         except Rejected as rejected:
             raise whose_fault(rejected, program, lambda: False) from None
 
         def call(*arguments: Any) -> Any:
             return SmallTorchCall(self._choose(libraries), function, argument_names, arguments).run(is_checking())
 
-        return call
+        return _capturable(call)
 
     def _choose(self, libraries: list[Library]) -> Library:
         return libraries[0 if is_checking() else -1]
 
     def _launch(self, exports: dict[Library, Export], shape: Shape, arguments: Arguments) -> None:
-        if refusal := shape.refusal(MAX_SHARED):
+        if refusal := shape.refusal(MAX_SHARED_BYTES):
             raise KernelFault(refusal)
         library, sizes = self._choose(list(exports)), (ctypes.c_uint * 6)(*shape.grid, *shape.block)
         with library.calling(arguments.tensors, is_checking()):
@@ -77,6 +76,14 @@ class Emulator:
         library = self._choose(list(exports))
         with library.calling(arguments.tensors, is_checking()):
             library.runtime.kernellab_call(exports[library].call, arguments.slots)
+
+
+def _capturable(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        tensors = (dict(each.tensors) if isinstance(each, Arguments) else each for each in arguments)
+        return graphs.launch(lambda: function(*arguments), lambda: graphs.storages_of(list(tensors)))
+
+    return call
 
 
 def _libraries(program: Program, names: Sequence[str], torch: Torch) -> list[Library]:

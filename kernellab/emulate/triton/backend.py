@@ -12,11 +12,19 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from ...errors import Unsupported
 from ...locations import Location
+from ..limits import CAPABILITY, WARP_SIZE
 from .context import NotLoweredAt
 from .lower import lower
 
-# Kernels are accepted as for an H100.
-TARGET = GPUTarget("kernellab_cpu", 90, 32)
+
+class FalseCudaTarget(GPUTarget):
+    """Under the stand-in for torch.cuda, code that asks Triton is told of NVIDIA's back end too."""
+
+
+TARGET = GPUTarget("kernellab_cpu", CAPABILITY, WARP_SIZE)
+FALSE_CUDA_TARGET = FalseCudaTarget("cuda", CAPABILITY, WARP_SIZE)
+# Nothing uses it, but a persistent kernel's wrapper divides by it.
+_SHARED_BYTES = 1024
 # Below 90, Triton itself rewrites tensor descriptors into plain pointers.
 _TTIR_CAPABILITY = 80
 
@@ -29,7 +37,7 @@ class CpuBackend(CUDABackend):
 
     @staticmethod
     def supports_target(target: GPUTarget) -> bool:
-        return bool(target.backend == TARGET.backend)
+        return target.backend == TARGET.backend or isinstance(target, FalseCudaTarget)
 
     @staticmethod
     def get_int_specialization(argument: Any, **options: Any) -> str:
@@ -43,7 +51,7 @@ class CpuBackend(CUDABackend):
         return super().parse_options({**options, "enable_fp_fusion": False})
 
     def hash(self) -> str:
-        return _own_source_hash()
+        return f"{_own_source_hash()}-{self.target.backend}"
 
     def pack_metadata(self, metadata: Any) -> tuple[()]:
         return ()
@@ -51,8 +59,12 @@ class CpuBackend(CUDABackend):
     def add_stages(self, stages: dict[str, Any], options: Any, language: Any) -> None:
         if language.name != "TRITON":
             raise Unsupported("Gluon kernels need a GPU.")
-        stages["ttir"] = lambda module, metadata: self.make_ttir(module, metadata, options, _TTIR_CAPABILITY)
+        stages["ttir"] = functools.partial(self._make_ttir, options)
         stages["c"] = _make_c
+
+    def _make_ttir(self, options: Any, module: Any, metadata: dict[str, Any]) -> Any:
+        metadata["needs_allocator"] = "tt.make_tensor_descriptor" in module.str_nodebug()
+        return self.make_ttir(module, metadata, options, _TTIR_CAPABILITY)
 
 
 def generic_form(module: Any) -> str:
@@ -65,7 +77,7 @@ def generic_form(module: Any) -> str:
 
 
 def _make_c(module: Any, metadata: dict[str, Any]) -> bytes:
-    metadata.update(name=module.get_entry_func_name(), shared=0, warp_size=TARGET.warp_size)
+    metadata.update(name=module.get_entry_func_name(), shared=_SHARED_BYTES, warp_size=WARP_SIZE, target=TARGET)
     ttir = generic_form(module)
     try:
         lowered = lower(ttir)
@@ -73,7 +85,7 @@ def _make_c(module: Any, metadata: dict[str, Any]) -> bytes:
         place = Location.in_file(error.file, error.line)
         raise Unsupported(f"Without a GPU, kernellab cannot run {error.what}.\n{place}") from None
     sites = [{**site, "text": linecache.getline(site["file"], site["line"])} for site in lowered.sites]
-    metadata.update(sites=sites, written=lowered.written, makes_pointers=lowered.makes_pointers)
+    metadata.update(sites=sites, written=lowered.written, read=lowered.read, makes_pointers=lowered.makes_pointers)
     return lowered.source.encode()
 
 

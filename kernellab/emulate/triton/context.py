@@ -43,6 +43,7 @@ class Context:
     prefetches: list[str] = field(default_factory=list)
     """The body of `fetch_ahead`, which costly loops call so that memory is not idle while they compute."""
     written_roots: set[str] = field(default_factory=set)
+    read_roots: set[str] = field(default_factory=set)
 
     def site(self, op: Op, action: str) -> int:
         file, line = self.module.source_line(op)

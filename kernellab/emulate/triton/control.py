@@ -7,7 +7,7 @@ from .context import Context, Handler
 from .elements import NotLowered, element
 from .ir import Block, Op, Ref
 from .rows import materialize
-from .values import UNKNOWN_ROOT, Map, Uniform, Value, expression_of, new_buffer
+from .values import UNKNOWN_ROOT, Map, Uniform, Value, expression_of, new_buffer, scalar
 
 
 class _Slot:
@@ -143,6 +143,19 @@ def _call(context: Context, op: Op, *arguments: Value) -> list[Value]:
     return inline(context, context.module.functions[op.string("callee")], arguments, op.results)
 
 
+def _map_elementwise(context: Context, op: Op, *sources: Value) -> list[Value]:
+    """The function takes `pack` neighbours of each source, and gives as many of each result."""
+    code, pack = context.code, op.integer("pack")
+    inputs = [materialize(code, source) for source in sources]
+    outputs = [new_buffer(code, ref.shape, ref.element) for ref in op.results]
+    last = next(block.ops[-1] for block in op.regions[0] if not block.ops[-1].successors)
+    with code.loop(sources[0].count, step=pack) as first, code.block():
+        arguments = [scalar(code, x.element, f"{x.name}[{first} + {lane}]") for x in inputs for lane in range(pack)]
+        for number, value in enumerate(inline(context, op, arguments, last.operands)):
+            code.line(f"{outputs[number // pack].name}[{first} + {number % pack}] = {expression_of(value)};")
+    return list(outputs)
+
+
 def inline(context: Context, function: Op, arguments: Sequence[Value], results: Sequence[Ref] = ()) -> list[Value]:
     """Lower a function's body here. It has several blocks when it returns early."""
     code, blocks = context.code, _in_order(function.regions[0])
@@ -158,7 +171,7 @@ def inline(context: Context, function: Op, arguments: Sequence[Value], results: 
         code.line(f"{labels[block.label]}:;")
         values = context.block(block, arguments if block is blocks[0] else [slot.value for slot in slots[block.label]])
         last = block.ops[-1]
-        if last.name == "tt.return":
+        if last.kind in ("return", "map_elementwise.return"):
             _assign(code, returned, values)
             code.line(f"goto {end};")
         elif last.name == "cf.br":
@@ -189,4 +202,10 @@ def _in_order(blocks: list[Block]) -> list[Block]:
     return order
 
 
-HANDLERS: dict[str, Handler] = {"for": _for, "while": _while, "if": _if, "call": _call}
+HANDLERS: dict[str, Handler] = {
+    "for": _for,
+    "while": _while,
+    "if": _if,
+    "call": _call,
+    "map_elementwise": _map_elementwise,
+}

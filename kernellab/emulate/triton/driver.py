@@ -2,31 +2,38 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from triton.backends import Backend, backends
 from triton.backends.driver import DriverBase
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import CompiledKernel
 
-from ... import host
-from .backend import TARGET, CpuBackend
+from .. import limits
+from ..stand_in.patching import state
+from ..stand_in.tensors import GPU
+from .autotuning import choose_without_timing
+from .backend import FALSE_CUDA_TARGET, TARGET, CpuBackend, FalseCudaTarget
 from .launcher import Launcher
 from .native import NativeKernel
 
 _MAX_THREADS = 1024
-_TUNING_SECONDS, _TUNING_CALLS = 0.02, 10
 
 
 class _Utilities:
     def get_device_properties(self, device: Any) -> dict[str, int]:
-        """An H100's limits, with a multiprocessor for each core."""
-        return {"max_shared_mem": 232448, "max_num_regs": 65536, "warpSize": 32, "multiprocessor_count": host.cores()}
+        return {
+            "max_shared_mem": limits.MAX_SHARED_BYTES,
+            "max_num_regs": limits.REGISTERS,
+            "warpSize": limits.WARP_SIZE,
+            "multiprocessor_count": limits.multiprocessors(),
+        }
 
     def load_binary(self, name: str, source: bytes, shared: int, device: Any) -> tuple[Any, ...]:
         kernel = NativeKernel(source.decode())
-        registers = spills = 0
+        registers, spills = 32, 0  # a persistent kernel's wrapper divides by the first
         return kernel, kernel, registers, spills, _MAX_THREADS
 
     def unload_module(self, module: Any) -> None:
@@ -66,20 +73,22 @@ class CpuDriver(DriverBase):
         return type_
 
     def get_current_target(self) -> Any:
-        return TARGET
+        return FALSE_CUDA_TARGET if state.depth else TARGET
 
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("cpu")
+    def get_active_torch_device(self) -> Any:
+        return GPU if state.depth else torch.device("cpu")
 
     def get_current_device(self) -> str:
         """A kernel keeps its builds by this, so it must differ from every GPU's number."""
-        return str(TARGET.backend)
+        return f"kernellab {self.get_current_target().backend}"
 
     def get_current_stream(self, device: Any) -> int:
         return 0
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
-        return _time_for_autotuning
+        from triton.testing import do_bench
+
+        return do_bench  # type: ignore[no-any-return]
 
     def get_device_interface(self) -> _Interface:
         return _Interface()
@@ -91,19 +100,12 @@ class CpuDriver(DriverBase):
         """CPU times are taken with warm caches."""
 
 
-def _time_for_autotuning(call: Callable[[], Any], quantiles: Sequence[float], **options: Any) -> list[float]:
-    call()  # builds it
-    times: list[float] = []
-    while sum(times) < _TUNING_SECONDS and len(times) < _TUNING_CALLS:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return [sorted(times)[int(quantile * (len(times) - 1))] * 1e3 for quantile in quantiles]
-
-
 @functools.cache
 def cpu_driver() -> CpuDriver:
     backends[TARGET.backend] = Backend(CpuBackend, CpuDriver)
+    supports = CUDABackend.supports_target
+    CUDABackend.supports_target = staticmethod(lambda target: supports(target) and type(target) is not FalseCudaTarget)
+    choose_without_timing(CpuDriver)
     if unload := getattr(CompiledKernel, "__del__", None):
         # Triton unloads a kernel through whichever driver is active by then, which may not be the one that loaded it.
         CompiledKernel.__del__ = functools.partialmethod(_unload_unless_ours, unload)

@@ -4,12 +4,12 @@ In a template, `{0}`, `{1}` and `{2}` are the operands; `$u` reads an integer as
 C's arithmetic wraps; `$t` is the operands' C type and `$bits` their width.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from string import Template
 
-from .elements import Element, NotLowered
+from . import libdevice
+from .elements import Element
 from .ir import Op
 
 _DIVISION, _FUNCTION, _ROUNDING = 6, 16, 4
@@ -100,21 +100,6 @@ _FLOAT_PREDICATES = {
     "true": "1",
 }
 
-# libdevice functions with a namesake in c/functions.h, and those that the C library has.
-_OWN_FUNCTIONS = {"exp", "exp2", "log", "log2", "sin", "cos", "tanh", "erf", "sqrt", "floor", "ceil", "fma", "fmod"}
-_C_FUNCTIONS = {
-    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "copysign", "cosh", "erfc", "exp10", "expm1"),
-    *("fabs", "fdim", "hypot", "lgamma", "llrint", "log10", "log1p", "nearbyint", "pow", "rint", "round", "sinh"),
-    *("tan", "tgamma", "trunc"),
-}
-_OTHER_LIBDEVICE = {
-    **dict.fromkeys(("rsqrtf", "rsqrt"), _DIVISIONS["rsqrt"]),
-    **dict.fromkeys(("isnanf", "isnand"), "{0} != {0}"),
-    **dict.fromkeys(("isinff", "isinfd"), "abs_$t({0}) == __builtin_inf()"),
-    **dict.fromkeys(("finitef", "isfinited"), "abs_$t({0}) < __builtin_inf()"),
-    "fdividef": "{0} / {1}",
-}
-
 _SPECIAL = {"cmpi", "cmpf", "addptr", "bitcast", "fp_to_fp", "fptosi", "fptoui", "clampf", "extern_elementwise"}
 KINDS = {*_EXACT, *_CHEAP, *_DIVISIONS, *_FUNCTIONS, *_SPECIAL}
 
@@ -164,37 +149,11 @@ def _special(op: Op, result: Element, operands: Sequence[Element]) -> str:
         case "fp_to_fp":
             if op.attribute("rounding") != "0":
                 return "{0}"
-            if operands[0].bits == 64:
-                raise NotLowered("rounding float64 toward zero")
-            return f"{result.name}_toward_zero({{0}})"
+            narrowed = "f32_toward_zero({0})" if operands[0].bits == 64 else "{0}"
+            return f"{result.name}_toward_zero({narrowed})" if result.is_narrow else narrowed
         case "fptosi" | "fptoui":
-            return _saturating(result, signed=op.kind == "fptosi")
+            return libdevice.saturating(result, signed=op.kind == "fptosi")
         case "clampf":
             low = "{0} > {1} ? {0} : {1}" if op.attribute("propagateNan") == "0" else "{0} < {1} ? {1} : {0}"
             return f"({low}) > {{2}} ? {{2}} : ({low})"
-    return _libdevice(op.string("symbol"), operands[0])
-
-
-def _saturating(result: Element, signed: bool) -> str:
-    """A GPU clamps what does not fit 32 or 64 bits and makes NaN zero; narrower types are then cut from 32."""
-    bits = max(result.bits, 32)
-    target, end = (f"i{bits}", 2 ** (bits - 1)) if signed else (f"u{bits}", 2**bits)
-    inside = f"({target})({{0}} > {-end if signed else 0}.0f ? {{0}} : {-end if signed else 0}.0f)"
-    return f"{{0}} != {{0}} ? 0 : {{0}} >= {end}.0f ? ({target}){end - 1}ULL : {inside}"
-
-
-def _libdevice(symbol: str, operand: Element) -> str:
-    name = re.sub(r"^__nv_(fast_)?", "", symbol)
-    base = name.removesuffix("f") if operand.name == "f32" else name
-    arguments = {"fma": "{0}, {1}, {2}"}.get(base, "{0}")
-    if base in ("atan2", "copysign", "fdim", "fmod", "hypot", "pow"):
-        arguments = "{0}, {1}"
-    if name in _OTHER_LIBDEVICE:
-        return _OTHER_LIBDEVICE[name]
-    if base in _OWN_FUNCTIONS:
-        return f"{base}_$t({arguments})"
-    if base in _C_FUNCTIONS:
-        return f"__builtin_{name}({arguments})" if base != "exp10" else "__builtin_pow(10, {0})"
-    if base == "powi":
-        return "__builtin_pow({0}, {1})"
-    raise NotLowered(f"libdevice's {name}")
+    return libdevice.template(op.string("symbol"), result, operands)

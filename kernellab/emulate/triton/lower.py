@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from . import control, memory, products, reductions, shapes
+from . import atomics, control, indexing, memory, products, reductions, shapes
 from .code import string_literal
 from .context import Context, Handler, Site
+from .elements import NotLowered
 from .elementwise import recipe
 from .ir import Module, Op
+from .native import USES_LIBDEVICE
 from .rows import materialize
 from .values import UNKNOWN_ROOT, Map, Uniform, Value, scalar
 
@@ -19,6 +21,8 @@ class Lowered:
     sites: list[Site]
     written: list[bool]
     """For each argument, whether the kernel may write through it."""
+    read: list[bool]
+    """And whether it surely reads through it."""
     makes_pointers: bool
     """Whether it has pointers that were made from integers, and so may rightly leave its arguments."""
 
@@ -34,16 +38,17 @@ def lower(ttir: str) -> Lowered:
     control.inline(context, kernel, arguments)
     buffers = "".join(f"    {buffer}\n" for buffer in code.buffers)
     prefetches = "".join(f"    {statement}\n" for statement in context.prefetches[:_MAX_STREAMS])
+    kinds = {ref.producer.kind for ref in context.values if ref.producer}
     source = (
-        f"typedef struct {{\n    char never_empty;\n{buffers}}} Scratch;\n\n"
+        f"{USES_LIBDEVICE * ('extern_elementwise' in kinds)}typedef struct {{\n    char never_empty;\n{buffers}}} Scratch;\n\n"
         "const i64 scratch_bytes = sizeof(Scratch);\n\n"
         f"INLINE void fetch_ahead(Scratch *S, int start) {{\n{prefetches}}}\n\n"
         f"void program(Program *restrict P, Scratch *restrict S) {{\n{code.text()}\n}}\n"
     )
     anywhere = not all(root.isdecimal() for root in context.written_roots)
     written = [anywhere or str(number) in context.written_roots for number in range(len(arguments))]
-    makes_pointers = any(ref.producer and ref.producer.kind == "int_to_ptr" for ref in context.values)
-    return Lowered(source, context.sites, written, makes_pointers)
+    read = [str(number) in context.read_roots for number in range(len(arguments))]
+    return Lowered(source, context.sites, written, read, makes_pointers="int_to_ptr" in kinds)
 
 
 def _elementwise(context: Context, op: Op, *operands: Value) -> Value:
@@ -117,8 +122,17 @@ def _nothing(context: Context, op: Op, *operands: Value) -> None:
     """One thread runs a whole program, so there is nothing to wait for; and hints are not needed."""
 
 
+def _assembly(context: Context, op: Op, *operands: Value) -> Value:
+    """Before Triton 3.9, this is how a launch waits for the one before."""
+    if not op.string("asm_string").startswith("griddepcontrol."):
+        raise NotLowered(f"inline assembly ({op.name})")
+    return scalar(context.code, op.result.element, "0")
+
+
 _HANDLERS: dict[str, Handler] = {
+    **atomics.HANDLERS,
     **control.HANDLERS,
+    **indexing.HANDLERS,
     **memory.HANDLERS,
     **products.HANDLERS,
     **reductions.HANDLERS,
@@ -128,6 +142,9 @@ _HANDLERS: dict[str, Handler] = {
     "get_num_programs": _num_programs,
     "assert": _assert,
     "print": _print,
+    "elementwise_inline_asm": _assembly,
+    "grid_dependency_wait": _nothing,
+    "grid_dependency_launch_dependents": _nothing,
     "barrier": _nothing,
     "intr.assume": _nothing,
 }

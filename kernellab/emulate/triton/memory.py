@@ -1,31 +1,16 @@
-"""Loads, stores and atomics. Each is checked against the tensor that its pointer came from."""
+"""Loads and stores. Each is checked against the tensor that its pointer came from."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .code import Code, Index, row_axis, with_item
 from .context import Context, Handler
-from .elements import Element, NotLowered
 from .ir import Op
 from .rows import CHUNK, Row
-from .values import Buffer, Map, Uniform, Value, new_buffer
-
-# By Triton's numbering of its read-modify-write operations.
-_UPDATES = {
-    1: "{old} & {new}",
-    2: "{old} | {new}",
-    3: "{old} ^ {new}",
-    4: "({unsigned}){old} + {new}",
-    5: "{old} + {new}",
-    6: "MAX({old}, {new})",
-    7: "MIN({old}, {new})",
-    8: "MAX(({unsigned}){old}, ({unsigned}){new})",
-    9: "MIN(({unsigned}){old}, ({unsigned}){new})",
-    10: "{new}",
-}
+from .values import Buffer, Map, Uniform, Value
 
 
-class _Access:
+class Access:
     """One operation's pointers and mask."""
 
     def __init__(self, context: Context, op: Op, action: str, pointers: Value, mask: Value | None) -> None:
@@ -40,6 +25,8 @@ class _Access:
         self.length = min(self.length, CHUNK) if self.jumps else self.length
         self.record = f"(Access){{{context.site(op, action)}, {pointers.root}, {self.element.bytes}, {self.length}}}"
         self.counters = {"load": ["loaded"], "store": ["stored"]}.get(action, ["loaded", "stored"])
+        if action != "store":
+            context.read_roots.add(pointers.root)
         if action != "load":
             context.written_roots.add(pointers.root)
 
@@ -94,8 +81,8 @@ class _Access:
         return f"(({ctype} volatile *){address})"
 
 
-def _load(context: Context, op: Op, pointers: Value, mask: Value | None = None, other: Value | None = None) -> Value:
-    access = _Access(context, op, "load", pointers, mask)
+def load(context: Context, op: Op, pointers: Value, mask: Value | None = None, other: Value | None = None) -> Value:
+    access = Access(context, op, "load", pointers, mask)
     if pointers.count == 1:
         return _load_one(access, other)
     loaded = _load_rows(access, access.element.to_bits(other.expression) if isinstance(other, Uniform) else "0")
@@ -105,7 +92,7 @@ def _load(context: Context, op: Op, pointers: Value, mask: Value | None = None, 
     return Map(shape=loaded.shape, element=loaded.element, kind="select", template="{0} ? {1} : {2}", operands=operands)
 
 
-def _load_one(access: _Access, other: Value | None) -> Value:
+def _load_one(access: Access, other: Value | None) -> Value:
     code, element = access.code, access.element
     result = code.variable(element.ctype)
     with code.each(access.pointers.shape) as index:
@@ -116,7 +103,7 @@ def _load_one(access: _Access, other: Value | None) -> Value:
     return Uniform(shape=access.pointers.shape, element=element, expression=result)
 
 
-def _load_rows(access: _Access, fill: str) -> Buffer:
+def _load_rows(access: Access, fill: str) -> Buffer:
     code, element, shape = access.code, access.element, access.pointers.shape
     copy = Buffer(shape=shape, element=element, packed=True, name=code.buffer(element.stored, access.pointers.count))
     # A single row that nothing writes can be read where it lies.
@@ -137,8 +124,8 @@ def _load_rows(access: _Access, fill: str) -> Buffer:
     return Buffer(shape=shape, element=element, packed=True, name=found, padding_from=end if access.mask else None)
 
 
-def _store(context: Context, op: Op, pointers: Value, value: Value, mask: Value | None = None) -> None:
-    access = _Access(context, op, "store", pointers, mask)
+def store(context: Context, op: Op, pointers: Value, value: Value, mask: Value | None = None) -> None:
+    access = Access(context, op, "store", pointers, mask)
     code, element = access.code, access.element
     if pointers.count == 1:
         with code.each(pointers.shape) as index, code.block(f"if ({access.active(index)})"):
@@ -168,36 +155,4 @@ def _store(context: Context, op: Op, pointers: Value, value: Value, mask: Value 
             code.line(f"if (!kl_store_lanes(P, {access.record}, {lanes}, {staged})) return;")
 
 
-def _atomic(access: _Access, update: str, **operands: Value) -> Value:
-    """Retry `update` until no other thread has got in between. The result is the old values."""
-    code, element, shape = access.code, access.element, access.pointers.shape
-    result = new_buffer(code, shape, element)
-    with code.each(shape) as index:
-        code.line(f"{result.place(index)} = 0;")
-        given = {name: value.at(code, index) for name, value in operands.items()}
-        with code.block(f"if ({access.active(index)})"):
-            pointer = access.checked_pointer(index, element.unsigned)
-            seen = code.variable(element.unsigned, f"*{pointer}")
-            wanted = update.format(old=element.from_bits(seen), seen=seen, unsigned=element.unsigned, **given)
-            code.line(f"while (!EXCHANGE({pointer}, &{seen}, {element.to_bits(wanted)})) {{}}")
-            code.line(f"{result.place(index)} = {element.from_bits(seen)};")
-    return result if shape else Uniform(shape=(), element=element, expression=code.let(element.ctype, result.place(())))
-
-
-def _atomic_rmw(context: Context, op: Op, pointers: Value, new: Value, mask: Value | None = None) -> Value:
-    access = _Access(context, op, "atomic update", pointers, mask)
-    update = _UPDATES.get(op.integer("atomic_rmw_op"))
-    if update is None:
-        raise NotLowered(f"atomic operation number {op.integer('atomic_rmw_op')}")
-    return _atomic(access, access.element.rounded(update), new=new)
-
-
-def _atomic_cas(context: Context, op: Op, pointers: Value, expected: Value, new: Value) -> Value:
-    access = _Access(context, op, "atomic update", pointers, None)
-    element: Element = access.element
-    return _atomic(
-        access, f"{{seen}} == {element.to_bits('{expected}')} ? {{new}} : {{old}}", expected=expected, new=new
-    )
-
-
-HANDLERS: dict[str, Handler] = {"load": _load, "store": _store, "atomic_rmw": _atomic_rmw, "atomic_cas": _atomic_cas}
+HANDLERS: dict[str, Handler] = {"load": load, "store": store}

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from ..toolchain import build_library, find_compiler
 
-_COMMON_FLAGS = ["-O2", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-w"]
+USES_LIBDEVICE = "/* Uses libdevice. */\n"
+
+_COMMON_FLAGS = ["-O2", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-D_GNU_SOURCE", "-w"]
 # The parts of -O3 that matter here. All of it takes longer to build, and unrolls short loops before vectorising them.
 _GCC_FLAGS = ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fpeel-loops", "-fdisable-tree-cunrolli"]
 
@@ -41,8 +43,7 @@ class NativeKernel:
         runtime()
         # No fusing of multiplies with adds: each operation rounds as it does in torch.
         flags = [*_flags(), "-ffp-contract=off", "-fno-plt", "-lm"]
-        self._library = ctypes.CDLL(
-            str(build_library(_read("program.h", "../../floats.h", "functions.h") + source, flags))
-        )
+        headers = ["program.h", "../../floats.h", "functions.h", *["libdevice.h"] * source.startswith(USES_LIBDEVICE)]
+        self._library = ctypes.CDLL(str(build_library(_read(*headers) + source, flags)))
         self.program = ctypes.cast(self._library.program, c_void_p).value
         self.scratch_bytes = c_int64.in_dll(self._library, "scratch_bytes").value

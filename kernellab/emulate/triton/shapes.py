@@ -6,7 +6,7 @@ from .context import Context, Handler
 from .elements import NotLowered, element
 from .ir import Op
 from .rows import materialize
-from .values import Buffer, Iota, Map, Uniform, Value, view
+from .values import Buffer, Iota, Map, Uniform, Value, new_buffer, view
 
 
 def _constant(context: Context, op: Op) -> Value:
@@ -72,6 +72,14 @@ def _join(context: Context, op: Op, first: Value, second: Value) -> Value:
     return Map(shape=shape, element=first.element, kind="select", template="{0} ? {1} : {2}", operands=operands)
 
 
+def _cat(context: Context, op: Op, first: Value, second: Value) -> Value:
+    code = context.code
+    result = new_buffer(code, op.result.shape, first.element)
+    for start, part in ((0, first), (first.count, second)):
+        materialize(code, part, f"({result.name} + {start})")
+    return result
+
+
 HANDLERS: dict[str, Handler] = {
     "constant": _constant,
     "poison": _poison,
@@ -84,4 +92,5 @@ HANDLERS: dict[str, Handler] = {
     "reshape": _reshape,
     "split": _split,
     "join": _join,
+    "cat": _cat,
 }

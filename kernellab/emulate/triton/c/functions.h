@@ -82,3 +82,15 @@ INLINE i64 quotient_i64(i64 a, i64 b) { return b == 0 ? a : b == -1 ? (i64)-(u64
 
 INLINE u32 high_product_i32(u32 a, u32 b) { return (u64)a * b >> 32; }
 INLINE u64 high_product_i64(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
+
+/* Tensor cores do not look at a float's last 13 bits. */
+INLINE f32 as_tf32(f32 x) { return f32_value(f32_bits(x) & 0xffffe000u); }
+
+INLINE f32 e2m1_value(u8 bits) { return f32_value(f32_bits(narrow_magnitude(bits & 7, 1, 0)) | (u32)(bits & 8) << 28); }
+INLINE f32 e8m0_value(u8 bits) { return bits == 255 ? __builtin_nanf("") : bits ? f32_value((u32)bits << 23) : 0x1p-127f; }
+
+/* The float nearest to x that is no further from zero. */
+INLINE f32 f32_toward_zero(f64 x) {
+    f32 nearest = x;
+    return f32_value(f32_bits(nearest) - (__builtin_fabs(nearest) > __builtin_fabs(x)));
+}

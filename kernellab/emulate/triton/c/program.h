@@ -50,6 +50,7 @@ int kl_store_lanes(Program *P, Access access, const i64 *addresses, const i1 *ma
 int kl_check(Program *P, Access access, i64 address);
 void kl_fail(Program *P, int site, int root, i64 address);
 void kl_print(Program *P, const char *format, ...);
+u64 kl_nanoseconds(void);
 
 #define DECLARE_DOT(T) \
     void kl_dot_##T(const T *a, const T *b, const T *c, T *out, int batch, int rows, int columns, int depth);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 void kl_fail(Program *P, int site, int root, i64 address) {
     P->fault.site = site;
@@ -11,12 +12,24 @@ void kl_fail(Program *P, int site, int root, i64 address) {
     P->fault.address = address;
 }
 
+/* The tensor that holds the elements at both addresses, or else -1. */
+static int holder(const Program *P, Access access, i64 one, i64 other) {
+    int end = access.root < 0 ? P->argument_count : access.root + 1;
+    for (int root = MAX(access.root, 0); root < end; root++)
+        if (inside(P, root, one, access.size) && inside(P, root, other, access.size)) return root;
+    return -1;
+}
+
 int kl_check(Program *P, Access access, i64 address) {
-    if (inside(P, access.root, address, access.size)) return 1;
-    for (int any = 0; access.root < 0 && any < P->argument_count; any++)
-        if (inside(P, any, address, access.size)) return 1;
+    if (holder(P, access, address, address) >= 0) return 1;
     kl_fail(P, access.site, access.root, address);
     return 0;
+}
+
+u64 kl_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ULL + now.tv_nsec;
 }
 
 void kl_print(Program *P, const char *format, ...) {
@@ -42,8 +55,7 @@ static i64 address_in(Line line, int j) { return line.first + (u64)line.step * j
 
 static int check_line(Program *P, Access access, Line line) {
     int modest = line.step > -(1LL << 40) && line.step < 1LL << 40;  /* so the row cannot wrap around to its start */
-    if (modest && inside(P, access.root, address_in(line, line.start), access.size)
-        && inside(P, access.root, address_in(line, line.end - 1), access.size)) return 1;
+    if (modest && holder(P, access, address_in(line, line.start), address_in(line, line.end - 1)) >= 0) return 1;
     for (int j = line.start; j < line.end; j++)
         if (!kl_check(P, access, address_in(line, j))) return 0;
     return 1;
@@ -84,8 +96,7 @@ static int check_lanes(Program *P, Access access, const i64 *addresses, const i1
         high = MAX(high, addresses[j]);
         gaps |= addresses[j] ^ (addresses[0] + (u64)j * access.size);
     }
-    if (inside(P, access.root, low, access.size) && inside(P, access.root, high, access.size))
-        return gaps ? SCATTERED : SIDE_BY_SIDE;
+    if (holder(P, access, low, high) >= 0) return gaps ? SCATTERED : SIDE_BY_SIDE;
     for (int j = 0; j < access.length; j++)
         if ((!mask || mask[j]) && !check_one(P, access, addresses[j])) return OUT_OF_BOUNDS;
     return SCATTERED;

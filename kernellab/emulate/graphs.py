@@ -1,0 +1,123 @@
+"""CUDA graphs on a CPU: a list of operators and launches that can be run again on the same memory.
+
+A GPU runs nothing while it captures. Here the work is run, since later operators need the tensors of earlier ones, and
+is undone when the capture ends.
+"""
+
+from collections.abc import Callable, Container, Iterable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..errors import KernelFault
+
+_T = TypeVar("_T")
+_NAN_BYTE = 0xFF
+
+_captures: list["Capture"] = []
+
+
+def is_capturing() -> bool:
+    return bool(_captures)
+
+
+def refuse_while_capturing(what: str) -> None:
+    if _captures:
+        raise KernelFault(f"{what} makes the host wait for the GPU, which a CUDA graph cannot capture.")
+
+
+def launch(run: Callable[[], _T], touched: Callable[[], Iterable[torch.UntypedStorage]]) -> _T:
+    """Every emulated launch goes through here. `touched` gives the memory that it can reach."""
+    if not _captures:
+        return run()
+    with _disable_current_modes():
+        storages = list(touched())
+        return _captures[-1].record(run, storages, storages)
+
+
+class Capture(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._steps: list[tuple[Callable[[], Any], dict[int, torch.Tensor], list[torch.UntypedStorage]]] = []
+        """Each with the tensors that it made, by their place in its result, and the memory to keep alive."""
+        self._before: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
+        """None for memory that the capture allocated."""
+        self._exit = ExitStack()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Else torch imports its compiler, which takes seconds."""
+        return False
+
+    def begin(self) -> None:
+        if _captures:
+            raise KernelFault("A CUDA graph is being captured already.")
+        self._exit.enter_context(self)
+        _captures.append(self)
+        self._exit.callback(_captures.pop)
+
+    def end(self) -> None:
+        self._exit.close()
+        for storage, before in self._before.items():
+            if before is None:
+                storage.fill_(_NAN_BYTE)  # so that a forgotten replay shows
+            elif before.nbytes() == storage.nbytes():
+                storage.copy_(before)
+        self._before.clear()
+
+    def replay(self) -> None:
+        with torch.inference_mode():
+            for run, made, _ in self._steps:
+                again = tree_leaves(run()) if made else run()
+                for place, tensor in made.items():
+                    tensor.copy_(again[place])
+
+    def record(
+        self, run: Callable[[], _T], used: list[torch.UntypedStorage], written: list[torch.UntypedStorage]
+    ) -> _T:
+        for storage in written:
+            if storage not in self._before:
+                self._before[storage] = storage.clone()
+        result = run()
+        made = {place: each.detach() for place, each in enumerate(tree_leaves(result)) if _is_new(each, used)}
+        self._before |= {tensor.untyped_storage(): None for tensor in made.values()}
+        if made or written:  # a view needs no replay
+            self._steps.append((run, made, used))
+        return result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _waits(func, args, kwargs, self._before):
+            refuse_while_capturing(f"The operator {func.overloadpacket.__name__}")
+        if torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        changed = [given.get(each.name) for each in func._schema.arguments if each.alias_info and each.is_write]
+        # With shapes of their own, which a later `unsqueeze_` cannot change.
+        calls = [(args, kwargs), tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))]
+
+        def run() -> Any:
+            positional, named = calls.pop(0) if len(calls) > 1 else calls[0]
+            return func(*positional, **named)
+
+        return self.record(run, storages_of([args, kwargs]), storages_of(changed))
+
+
+def storages_of(values: Any) -> list[torch.UntypedStorage]:
+    return [each.untyped_storage() for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+
+
+def _is_new(value: Any, used: list[torch.UntypedStorage]) -> bool:
+    return isinstance(value, torch.Tensor) and value.untyped_storage() not in used
+
+
+def _waits(func: Any, args: Any, kwargs: Any, made: Container[torch.UntypedStorage]) -> bool:
+    """Indexing has to only with a mask. A 0-d tensor may have been meant for the host, where reading it is free."""
+    if func is torch.ops.aten._local_scalar_dense.default:
+        return (storage := args[0].untyped_storage()) in made or storage.nbytes() > args[0].nbytes
+    if func is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return torch.Tag.dynamic_output_shape in func.tags and "output_size" not in kwargs and "one_hot" not in str(func)

@@ -1,0 +1,41 @@
+"""Who is answered by the stand-in. torch and kernellab go on seeing the machine as it is."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Patch = tuple[Any, str, Any]
+"""An owner, the name of an attribute, and its new value."""
+
+_KNOWING = ("torch.", "kernellab.")
+
+
+@dataclass
+class State:
+    depth: int = 0
+
+
+state = State()
+
+
+def is_user_calling() -> bool:
+    """Whether the stand-in is on, and the caller's caller is to be fooled."""
+    module = sys._getframe(2).f_globals.get("__name__") or ""
+    return bool(state.depth) and module != "torch" and not module.startswith(_KNOWING)
+
+
+def for_users(owner: Any, functions: Mapping[str, Callable[..., Any]]) -> Iterator[Patch]:
+    """Those that this torch lacks are left out."""
+    for name, function in functions.items():
+        if hasattr(owner, name):
+            yield owner, name, _either(getattr(owner, name), function)
+
+
+def _either(real: Callable[..., Any], made_up: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (made_up if is_user_calling() else real)(*args, **kwargs)
+
+    return either
