@@ -63,7 +63,7 @@ class Capture(TorchDispatchMode):
         self._exit.close()
         for storage, before in self._before.items():
             if before is None:
-                storage.fill_(_NAN_BYTE)  # so that a forgotten replay shows
+                torch.empty(0, dtype=torch.uint8).set_(storage).fill_(_NAN_BYTE)  # so that a forgotten replay shows
             elif before.nbytes() == storage.nbytes():
                 storage.copy_(before)
         self._before.clear()

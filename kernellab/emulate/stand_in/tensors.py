@@ -11,10 +11,10 @@ from torch.utils._device import DeviceContext, _device_constructors
 from ..addresses import remember
 from .patching import Patch, for_users, is_user_calling, state
 
-_FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye
-    full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint
-    randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor sparse_csr_tensor tensor tril_indices
-    triu_indices zeros zeros_like"""
+_FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided
+    eye full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like
+    randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor sparse_csr_tensor tensor
+    tril_indices triu_indices zeros zeros_like"""
 _METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 _BASE: Any = torch._C.TensorBase

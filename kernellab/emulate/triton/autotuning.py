@@ -51,7 +51,7 @@ def _warn_of_updates(tuner: Any, kernel: Any) -> None:
     guarded = {*tuner.restore_value, *tuner.reset_to_zero}
     if updated := [name for name, is_read, is_written in both if is_read and is_written and name not in guarded]:
         message = (
-            f"{tuner.base_fn.__name__} reads and writes {' and '.join(updated)}. On a GPU, autotuning runs it many times "
-            "over, and the first call may be wrong: pass reset_to_zero or restore_value to triton.autotune."
+            f"{tuner.base_fn.__name__} reads and writes {' and '.join(updated)}. On a GPU, autotuning runs it "
+            "many times over, and the first call may be wrong: pass reset_to_zero or restore_value to triton.autotune."
         )
         observe([Finding(kind="autotuning in place", message=message)], [])

@@ -7,9 +7,9 @@ from .elements import Element, NotLowered
 
 # These have a namesake in c/functions.h, in the C library, and in c/libdevice.h.
 _VECTORISED = "ceil cos erf exp exp2 floor fma fmod log log2 sin sqrt tanh"
-_IN_C = """acos acosh asin asinh atan atan2 atanh cbrt copysign cosh erfc exp10 expm1 fabs fdim hypot ilogb j0 j1 jn ldexp
-    lgamma llrint llround log10 log1p logb nearbyint nextafter pow remainder rint round scalbn sinh tan tgamma trunc y0 y1
-    yn"""
+_IN_C = """acos acosh asin asinh atan atan2 atanh cbrt copysign cosh erfc exp10 expm1 fabs fdim hypot ilogb j0 j1 jn
+    ldexp lgamma llrint llround log10 log1p logb nearbyint nextafter pow remainder rint round scalbn sinh tan tgamma
+    trunc y0 y1 yn"""
 _SPECIAL = "cospi cyl_bessel_i0 cyl_bessel_i1 erfcinv erfcx erfinv sinpi"
 _NORMS = {"3d": "__builtin_hypot(__builtin_hypot({0}, {1}), {2})"}
 _NORMS["4d"] = f"__builtin_hypot({_NORMS['3d']}, {{3}})"

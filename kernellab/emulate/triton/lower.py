@@ -39,8 +39,8 @@ def lower(ttir: str) -> Lowered:
     buffers = "".join(f"    {buffer}\n" for buffer in code.buffers)
     prefetches = "".join(f"    {statement}\n" for statement in context.prefetches[:_MAX_STREAMS])
     kinds = {ref.producer.kind for ref in context.values if ref.producer}
-    source = (
-        f"{USES_LIBDEVICE * ('extern_elementwise' in kinds)}typedef struct {{\n    char never_empty;\n{buffers}}} Scratch;\n\n"
+    source = USES_LIBDEVICE * ("extern_elementwise" in kinds) + (
+        f"typedef struct {{\n    char never_empty;\n{buffers}}} Scratch;\n\n"
         "const i64 scratch_bytes = sizeof(Scratch);\n\n"
         f"INLINE void fetch_ahead(Scratch *S, int start) {{\n{prefetches}}}\n\n"
         f"void program(Program *restrict P, Scratch *restrict S) {{\n{code.text()}\n}}\n"
