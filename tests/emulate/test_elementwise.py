@@ -6,44 +6,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
+from emulate.expressions import SPECIAL, agree, evaluate, floats
 
-from kernellab.languages.modules import import_sources
-from kernellab.spec.solution import SourceFile
+from kernellab.errors import Unsupported
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
-SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 6e-8, 3e-5, 65504.0, 65520.0, 3.4e38]
-
-
-def evaluate(expressions, x, y, dtype=None):
-    """One kernel that stores each expression of `x` and `y` into a row of its own."""
-    stores = "".join(f"    tl.store(out + {row} * n + i, {text}, i < n)\n" for row, text in enumerate(expressions))
-    source = (
-        "import triton, triton.language as tl\nfrom triton.language.extra import libdevice\n"
-        "@triton.jit\ndef kernel(xs, ys, out, n):\n    i = tl.program_id(0) * 128 + tl.arange(0, 128)\n"
-        f"    x, y = tl.load(xs + i, i < n), tl.load(ys + i, i < n)\n{stores}"
-    )
-    out = torch.empty(len(expressions), len(x), dtype=dtype or x.dtype)
-    import_sources([SourceFile(path="k.py", content=source)], "k.py").kernel[(triton.cdiv(len(x), 128),)](
-        x, y, out, len(x)
-    )
-    return out
-
-
-def agree(cases, x, y, dtype=None, rtol=0.0, atol=0.0):
-    for (text, expected), got in zip(cases.items(), evaluate(list(cases), x, y, dtype), strict=True):
-        torch.testing.assert_close(
-            got.double() if got.is_floating_point() else got,
-            expected.to(got.dtype).double() if got.is_floating_point() else expected.to(got.dtype),
-            rtol=rtol, atol=atol, equal_nan=True, msg=lambda message, text=text: f"{text}: {message}",
-        )  # fmt: skip
-
-
-def floats(dtype):
-    special = torch.cartesian_prod(torch.tensor(SPECIAL), torch.tensor(SPECIAL)).T
-    spread = torch.randn(2, 3000, dtype=torch.float64) * 10 ** torch.randint(-6, 5, (2, 3000)).double()
-    return torch.cat([special, spread], dim=1).to(dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -176,19 +144,11 @@ def test_random_numbers_are_philox():
 
 
 @triton.jit
-def uses_bessel(x):
-    tl.store(x, libdevice.j0(tl.load(x)))
-
-
-@triton.jit
 def uses_assembly(x):
     value = tl.load(x + tl.arange(0, 4))
     tl.store(x + tl.arange(0, 4), tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.float32, True, 1))
 
 
-@pytest.mark.parametrize(("kernel", "message"), [(uses_bessel, "libdevice's j0f"), (uses_assembly, "inline_asm")])
-def test_what_cannot_run_is_unsupported_with_its_line(kernel, message):
-    from kernellab.errors import Unsupported
-
-    with pytest.raises(Unsupported, match=rf"(?s){message}.*test_elementwise.py, line \d+\n +tl.store"):
-        kernel[(1,)](torch.ones(4))
+def test_what_cannot_run_is_unsupported_with_its_line():
+    with pytest.raises(Unsupported, match=r"(?s)inline assembly.*test_elementwise.py, line \d+\n +tl.store"):
+        uses_assembly[(1,)](torch.ones(4))

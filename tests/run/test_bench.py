@@ -120,11 +120,9 @@ def test_a_tiny_update_must_still_be_made_and_an_empty_one_need_not():
     assert not results
 
 
-@pytest.mark.parametrize(
-    "line", ["assert x.is_cuda", "if not x.is_cuda:\n        raise ValueError", "torch.cuda.device(x.device)"]
-)
-def test_code_that_asks_for_a_gpu_is_unsupported_on_a_cpu(line):
-    assert statuses(kl.bench(kernel(f"def run(x, y):\n    {line}"), device="cpu")) == ["UNSUPPORTED"]
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_what_has_no_stand_in_is_unsupported_on_a_cpu():
+    assert statuses(kl.bench(kernel("def run(x, y): torch.cuda.cudart()"))) == ["UNSUPPORTED"]
 
 
 def test_an_ignored_return_value_is_pointed_out():

@@ -14,6 +14,7 @@ from ...errors import Unsupported
 from ...locations import Location
 from ..limits import CAPABILITY, WARP_SIZE
 from .context import NotLoweredAt
+from .ir import Module
 from .lower import lower
 
 
@@ -64,7 +65,14 @@ class CpuBackend(CUDABackend):
 
     def _make_ttir(self, options: Any, module: Any, metadata: dict[str, Any]) -> Any:
         metadata["needs_allocator"] = "tt.make_tensor_descriptor" in module.str_nodebug()
-        return self.make_ttir(module, metadata, options, _TTIR_CAPABILITY)
+        try:
+            return self.make_ttir(module, metadata, options, _TTIR_CAPABILITY)
+        except RuntimeError:  # Triton cannot make pointers of a descriptor's 16-bit minimum or maximum
+            parsed = Module(generic_form(module))
+            for op in parsed.operations():
+                if op.kind == "descriptor_reduce":
+                    raise _unsupported("this reduction into a descriptor", *parsed.source_line(op)) from None
+            raise
 
 
 def generic_form(module: Any) -> str:
@@ -82,11 +90,14 @@ def _make_c(module: Any, metadata: dict[str, Any]) -> bytes:
     try:
         lowered = lower(ttir)
     except NotLoweredAt as error:
-        place = Location.in_file(error.file, error.line)
-        raise Unsupported(f"Without a GPU, kernellab cannot run {error.what}.\n{place}") from None
+        raise _unsupported(error.what, error.file, error.line) from None
     sites = [{**site, "text": linecache.getline(site["file"], site["line"])} for site in lowered.sites]
     metadata.update(sites=sites, written=lowered.written, read=lowered.read, makes_pointers=lowered.makes_pointers)
     return lowered.source.encode()
+
+
+def _unsupported(what: str, file: str, line: int) -> Unsupported:
+    return Unsupported(f"Without a GPU, kernellab cannot run {what}.\n{Location.in_file(file, line)}")
 
 
 @functools.cache

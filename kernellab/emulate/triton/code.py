@@ -1,6 +1,7 @@
 """The C text of one kernel, as it is being written."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,10 @@ from typing import TypeVar
 
 Index = tuple[str, ...]
 _T = TypeVar("_T")
+
+# tl.sort works on tiles of 2 × 2 × 2 × …, and a compiler takes minutes over loops nested ten deep.
+_DEEPEST_NEST = 4
+_FIELD = re.compile(r"\(int\)\(\(u32\)(\w+) / (\d+) % (\d+)\)")
 
 
 @dataclass
@@ -95,6 +100,10 @@ class Code:
     @contextmanager
     def each(self, shape: Sequence[int], independent: bool = False) -> Iterator[Index]:
         """Loop over every index of `shape`, inside a fence."""
+        if sum(size > 1 for size in shape) > _DEEPEST_NEST:
+            with self.block(), self.loop(math.prod(shape), independent=independent) as counter:
+                yield tuple(_field(counter, math.prod(shape[at + 1 :]), size) for at, size in enumerate(shape))
+            return
         with self.block(), ExitStack() as loops:
             innermost = row_axis(shape)
             yield tuple(
@@ -109,6 +118,26 @@ class Code:
 def row_axis(shape: Sequence[int]) -> int:
     """The axis along which neighbouring elements lie: the last that is longer than 1."""
     return max((axis for axis, size in enumerate(shape) if size > 1), default=len(shape) - 1)
+
+
+def offset(index: Index, shape: Sequence[int]) -> str:
+    """In row-major order. Neighbouring parts of one counter are put together again, so that its loop vectorises."""
+    parts: list[tuple[str, int]] = []
+    for axis, position in enumerate(index):
+        if position == "0":
+            continue
+        stride, low = math.prod(shape[axis + 1 :]), _FIELD.fullmatch(position)
+        if low and parts and (high := _FIELD.fullmatch(parts[-1][0])) and high[1] == low[1]:
+            unit, size = int(low[2]), int(low[3])
+            if (int(high[2]), parts[-1][1]) == (unit * size, stride * size):
+                parts.pop()
+                position = _field(low[1], unit, size * int(high[3]))
+        parts.append((position, stride))
+    return " + ".join(position if stride == 1 else f"{position} * {stride}" for position, stride in parts) or "0"
+
+
+def _field(counter: str, unit: int, size: int) -> str:
+    return f"(int)((u32){counter} / {unit} % {size})" if size > 1 else "0"
 
 
 def with_item(items: Sequence[_T], axis: int, item: _T) -> tuple[_T, ...]:

@@ -87,6 +87,12 @@ class Module:
         self.functions = {op.string("sym_name"): op for op in root.regions[0][0].ops if op.name == "tt.func"}
         self.kernel = next(op for op in self.functions.values() if op.string("sym_visibility") != "private")
 
+    def operations(self) -> Iterator[Op]:
+        pending = list(self.functions.values())
+        while pending:
+            yield (op := pending.pop())
+            pending += [inner for region in op.regions for block in region for inner in block.ops]
+
     def source_line(self, op: Op) -> tuple[str, int]:
         """The file and line in the user's code: for an operation inside `tl.sum`, the line that calls it."""
         frames = [(_unescape(file), int(line)) for file, line in self._frames(op.location)]

@@ -12,6 +12,7 @@ USES_LIBDEVICE = "/* Uses libdevice. */\n"
 _COMMON_FLAGS = ["-O2", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-D_GNU_SOURCE", "-w"]
 # The parts of -O3 that matter here. All of it takes longer to build, and unrolls short loops before vectorising them.
 _GCC_FLAGS = ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fpeel-loops", "-fdisable-tree-cunrolli"]
+_MOST_TO_VECTORISE, _MOST_TO_OPTIMISE = 3000, 8000
 
 
 class Fault(ctypes.Structure):
@@ -26,7 +27,10 @@ def _read(*names: str) -> str:
     return "".join((Path(__file__).with_name("c") / name).read_text(encoding="utf-8") for name in names)
 
 
-def _flags() -> list[str]:
+def _flags(lines: int = 0) -> list[str]:
+    """A huge kernel, such as a sort or a long `static_range`, trades its speed for a build of a few seconds."""
+    if lines > _MOST_TO_VECTORISE:
+        return [*_COMMON_FLAGS, "-Og" if lines <= _MOST_TO_OPTIMISE else "-O0"]
     return _COMMON_FLAGS if find_compiler().is_clang else _COMMON_FLAGS + _GCC_FLAGS
 
 
@@ -42,7 +46,7 @@ class NativeKernel:
     def __init__(self, source: str) -> None:
         runtime()
         # No fusing of multiplies with adds: each operation rounds as it does in torch.
-        flags = [*_flags(), "-ffp-contract=off", "-fno-plt", "-lm"]
+        flags = [*_flags(source.count("\n")), "-ffp-contract=off", "-fno-plt", "-lm"]
         headers = ["program.h", "../../floats.h", "functions.h", *["libdevice.h"] * source.startswith(USES_LIBDEVICE)]
         self._library = ctypes.CDLL(str(build_library(_read(*headers) + source, flags)))
         self.program = ctypes.cast(self._library.program, c_void_p).value

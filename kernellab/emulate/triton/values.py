@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from .code import Code, Index
+from .code import Code, Index, offset
 from .elements import Element
 
 UNKNOWN_ROOT = "-1"
@@ -100,9 +100,7 @@ class Buffer(Value):
         return self.place(index) if self.packed else super().stored_at(code, index)
 
     def place(self, index: Index) -> str:
-        strides = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
-        terms = [i if stride == 1 else f"{i} * {stride}" for i, stride in zip(index, strides, strict=True) if i != "0"]
-        return f"{self.name}[{' + '.join(terms) or 0}]"
+        return f"{self.name}[{offset(index, self.shape)}]"
 
     def _at(self, code: Code, index: Index) -> str:
         return code.hoist(

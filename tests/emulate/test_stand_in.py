@@ -1,0 +1,146 @@
+"""Code that was written for a GPU. Where it takes `gpu`, it also runs on a real one."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import CUDA_ADD, TRITON_ADD, kernel, only, problem
+
+import kernellab as kl
+from kernellab.errors import KernelFault
+
+GRAPHED = (
+    TRITON_ADD.replace("def run(", "def launch(")
+    + """
+DEVICE = triton.runtime.driver.active.get_active_torch_device()
+SMS = torch.cuda.get_device_properties(DEVICE).multi_processor_count
+graphs = {}
+
+def run(x, y):
+    if not (torch.cuda.is_available() and x.is_cuda and x.device == DEVICE and SMS):
+        return x
+    if len(x) not in graphs:
+        a, b, out = torch.empty(3, len(x), device="cuda")
+        with torch.cuda.device(x.device), torch.cuda.stream(side := torch.cuda.Stream()):
+            launch(a, b, out)
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            launch(a * 2, b, out)
+            result = out - a
+        graphs[len(x)] = graph, a, b, result
+    graph, a, b, result = graphs[len(x)]
+    a.copy_(x), b.copy_(y)
+    graph.replay()
+    return result.clone()
+"""
+)
+
+
+@pytest.fixture
+def emulated():
+    """Overrides the folder's."""
+
+
+@pytest.fixture
+def gpu(device):
+    with kl.cuda_stand_in() if device == "cpu" else nullcontext():
+        yield
+
+
+def test_a_solution_and_a_reference_take_their_gpu_paths(device):
+    reference = 'def run(x: "float32[N]", y: "float32[N]") -> "float32[N]": return x.cuda() + y.to("cuda:0")'
+    graphed = kernel(GRAPHED, problem(reference))
+    evaluation = only(kl.bench(graphed, device=device, samples=6))
+    assert evaluation.status == "PASSED" and not evaluation.findings, evaluation.message
+    x, y = torch.randn(2, 100, device=device)
+    torch.testing.assert_close(graphed(x, y), x + y)
+    assert x.is_cuda == (device != "cpu")
+
+
+def test_nothing_leaks_even_after_an_error():
+    owners = [torch, torch.cuda, torch.Tensor, torch.accelerator, torch.autocast]
+    before, has_gpu = [dict(vars(owner)) for owner in owners], torch.cuda.is_available()
+    with pytest.raises(ZeroDivisionError), kl.cuda_stand_in():
+        with kl.cuda_stand_in():
+            kept = torch.cuda.is_available
+        x = torch.ones(2, device="cuda")
+        assert x.is_cuda and kept()
+        raise ZeroDivisionError
+    assert all(
+        vars(owner)[name] is value for owner, was in zip(owners, before, strict=True) for name, value in was.items()
+    )
+    assert "is_cuda" not in vars(torch.Tensor) and x.device == torch.device("cpu") and kept() == has_gpu
+
+
+def test_ways_to_name_the_gpu(gpu):
+    x = torch.arange(4.0, device="cuda")
+    with torch.device("cuda"):
+        by_default = torch.ones(2)
+    made = [
+        *(by_default, torch.ones(2).cuda(), torch.ones(2).to(device=0), x.new_zeros(2, device=str(x.device))),
+        torch.rand(2, device=torch.device("cuda", 0), generator=torch.Generator("cuda").manual_seed(1)),
+        torch.ops.aten.empty([2], device=x.device),
+        torch.nn.Linear(4, 2, device="cuda").to("cuda").cuda()(x),
+        torch.ones(2, pin_memory=True).to("cuda", torch.half, non_blocking=True),
+    ]
+    assert all(each.is_cuda and each.device == torch.device("cuda:0") == x.device for each in made)
+    assert (x.device.type, x.device.index, f"{x.device}", x.get_device()) == ("cuda", 0, "cuda:0", 0)
+    assert torch.empty(2, device="meta").device.type == "meta"
+    assert (
+        torch.cuda.get_device_capability() >= (7, 0)
+        and triton.runtime.driver.active.get_current_target().backend == "cuda"
+    )
+    with torch.autocast("cuda", torch.bfloat16):
+        assert (x[None] @ x[:, None]).dtype == torch.bfloat16
+
+
+def test_events_time_what_is_between_them(gpu):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    torch.ones(1000, device="cuda").sum()
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 0
+
+
+def test_a_capture_runs_nothing_and_a_replay_sees_new_values(gpu):
+    cuda_add, triton_add = kernel(CUDA_ADD), kernel(TRITON_ADD)
+    x, count = torch.ones(100, device="cuda"), torch.zeros(100, device="cuda")
+    cuda_add(x, x), triton_add(x, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        triton_add.add[(1,)](count, x, count, 100, BLOCK=128)
+        count[:50] *= 2
+        result = cuda_add(count, x[torch.arange(100, device="cuda")])
+        result.unsqueeze_(0)
+    assert not count.any()
+    graph.replay()
+    x.fill_(10)
+    graph.replay()
+    assert count[[0, 99]].tolist() == [24, 11] and result[0, [0, 99]].tolist() == [34, 21]
+
+
+@pytest.mark.parametrize("wait", ["x.sum().item()", "x[x > 0]", "torch.cuda.synchronize()"])
+def test_a_capture_refuses_to_wait(wait):
+    with kl.cuda_stand_in(), pytest.raises(KernelFault, match="cannot capture"):
+        x = torch.ones(4)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            eval(wait, {"torch": torch, "x": x})
+    assert not torch._C._len_torch_dispatch_stack()
+
+
+@triton.jit
+def through_table(table, out, N: tl.constexpr):
+    source = tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32))
+    tl.store(out + tl.program_id(0), tl.sum(tl.load(source + tl.arange(0, N))))
+
+
+def test_a_table_of_pointers_is_followed_and_checked():
+    with kl.cuda_stand_in():
+        parts, out = [torch.full((4,), 1.0), torch.full((4,), 2.0)], torch.empty(2)
+        table = torch.tensor([part.data_ptr() for part in parts], device="cuda")
+        through_table[(2,)](table, out, 4)
+        assert out.tolist() == [4, 8]
+        with pytest.raises(KernelFault, match="in none of the tensors"):
+            through_table[(2,)](table, out, 8)
