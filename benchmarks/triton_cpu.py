@@ -19,15 +19,25 @@ def _softmax(columns: int) -> Case:
 
 
 _MATMUL = Case("matmul.py", "M=512 K=512 N=512", "a[M,K] b[K,N]", "[M,N]", "a @ b")
+_ATTENTION = Case(
+    "attention.py",
+    "B=1 H=4 S=512 D=64",
+    "q[B,H,S,D] k[B,H,S,D] v[B,H,S,D]",
+    "[B,H,S,D]",
+    "F.scaled_dot_product_attention(q, k, v)",
+)
 TARGETED = [
     (Case("add.py", "N=4194304", "x[N] y[N]", "[N]", "x + y"), "float32"),
     (_softmax(1024), "float32"),
     (_softmax(781), "float32"),
     (Case("rmsnorm.py", "M=170 N=4096", "x[M,N] w[N]", "[M,N]", "F.rms_norm(x, w.shape, w, 1e-6)"), "bfloat16"),
     (_MATMUL, "float32"),
+    (_MATMUL, "bfloat16"),
+    (_ATTENTION, "bfloat16"),
 ]
 # These have no target. They show whether the tuning holds for other kernels.
 OTHERS = [
+    (_ATTENTION, "float32"),
     (Case("add.py", "N=4000037", "x[N] y[N]", "[N]", "x + y"), "bfloat16"),
     (Case("add.py", "N=4000037", "x[N] y[N]", "[N]", "x + y"), "float16"),
     (_softmax(520), "bfloat16"),

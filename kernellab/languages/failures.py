@@ -1,5 +1,6 @@
 """Putting an exception from a user's code into words, with their lines and none of ours."""
 
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from ..locations import Location, is_users, jit_functions
 from .scopes import describe_syntax_error
 
 _GPU_LIBRARIES = {"triton", "cuda", "cudnn", "cupy", "cutlass", "flash_attn", "flashinfer", "tilelang", "tvm_ffi"}
+_NO_CPU_VERSION = re.compile(r"Could not run '(.+?)' with arguments from the 'CPU' backend")
 _MAX_FRAMES, _MAX_MESSAGE = 3, 2000
 
 
@@ -27,6 +29,8 @@ def translate(error: BaseException) -> KernelLabError | None:
     if isinstance(error, ModuleNotFoundError) and (library := (error.name or "").partition(".")[0]) in _GPU_LIBRARIES:
         advice = " It exists only for Linux; PyTorch kernels work everywhere." if error.name == "triton" else ""
         return Unsupported(f"This needs {error.name or library}, which is not installed.{advice}\n{_lines_of(error)}")
+    if isinstance(error, NotImplementedError) and (missing := _NO_CPU_VERSION.match(str(error))):
+        return Unsupported(f"torch has no CPU version of {missing[1]}.\n{_lines_of(error)}")
     if frames and _needs_gpu(frames[-1][0]):
         return Unsupported(f"This needs a real GPU: on a CPU, kernellab has no stand-in for it.\n{_lines_of(error)}")
     return None

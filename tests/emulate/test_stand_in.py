@@ -92,8 +92,20 @@ def test_ways_to_name_the_gpu(gpu):
         torch.cuda.get_device_capability() >= (7, 0)
         and triton.runtime.driver.active.get_current_target().backend == "cuda"
     )
+    assert torch.mm(x[None].bfloat16(), x[:, None].bfloat16(), out_dtype=torch.float32).dtype == torch.float32
     with torch.autocast("cuda", torch.bfloat16):
         assert (x[None] @ x[:, None]).dtype == torch.bfloat16
+
+
+def doubled(x):
+    return torch.zeros(2, device=x.device) + 2 * x.to(torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchs_compilers_still_work(gpu):
+    x = torch.ones(2, device="cuda")
+    for function in (torch.jit.script(doubled), torch.compile(doubled, backend="aot_eager", fullgraph=True)):
+        assert function(x).tolist() == [2, 2]
 
 
 def test_events_time_what_is_between_them(gpu):

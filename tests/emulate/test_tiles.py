@@ -197,8 +197,8 @@ def highest(target):
     target.atomic_max([0, 0], target.load([16, 0]))
 
 
-def test_what_triton_cannot_do_without_tma_is_unsupported_with_its_line(on_cpu):
-    with pytest.raises(Unsupported, match=r"(?s)into a descriptor.*target.atomic_max"):
+def test_what_triton_cannot_do_without_tma_is_unsupported_with_its_line():
+    with kl.cuda_stand_in(), pytest.raises(Unsupported, match=r"(?s)into a descriptor.*target.atomic_max"):
         highest[(1,)](TensorDescriptor.from_tensor(torch.ones(32, 16).half(), [16, 16]))
 
 

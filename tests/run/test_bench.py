@@ -121,8 +121,9 @@ def test_a_tiny_update_must_still_be_made_and_an_empty_one_need_not():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_what_has_no_stand_in_is_unsupported_on_a_cpu():
-    assert statuses(kl.bench(kernel("def run(x, y): torch.cuda.cudart()"))) == ["UNSUPPORTED"]
+@pytest.mark.parametrize("line", ["torch.cuda.cudart()", "torch.cudnn_grid_sampler(x, y)"])
+def test_what_has_no_stand_in_is_unsupported_on_a_cpu(line):
+    assert statuses(kl.bench(kernel(f"def run(x, y): {line}"))) == ["UNSUPPORTED"]
 
 
 def test_an_ignored_return_value_is_pointed_out():

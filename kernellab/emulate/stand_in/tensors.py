@@ -70,6 +70,8 @@ def patches() -> Iterator[Patch]:
     yield from for_users(torch.Tensor, {"get_device": lambda _: 0, "record_stream": lambda *_: None})
     yield DeviceContext, "__init__", _taking_device(DeviceContext.__init__, "device")
     yield torch.autocast, "__init__", _taking_device(torch.autocast.__init__, "device_type")
+    for name in ("mm", "bmm", "addmm", "baddbmm"):
+        yield torch, name, _with_out_dtype(getattr(torch, name))
     yield torch, "Generator", _Generator
     for name in _LEGACY_TYPES.split():
         yield torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor")
@@ -84,9 +86,27 @@ def _making_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
             del kwargs["pin_memory"]
         return real(*args, **kwargs)
 
-    if operator := _find_builtin(real):  # or TorchScript would try to compile the wrapper
-        _register_builtin(make, operator)
-    return make
+    return _known_to_torchscript(make, real)
+
+
+def _with_out_dtype(real: Callable[..., Any]) -> Callable[..., Any]:
+    """torch has this form of a matrix product only for CUDA."""
+
+    @functools.wraps(real)
+    def multiply(*args: Any, **kwargs: Any) -> Any:
+        if not state.depth or not ("out_dtype" in kwargs or (args and isinstance(args[-1], torch.dtype))):
+            return real(*args, **kwargs)
+        *operands, dtype = (*args, kwargs.pop("out_dtype")) if "out_dtype" in kwargs else args
+        return real(*(each.to(dtype or each.dtype) for each in operands), **kwargs)
+
+    return _known_to_torchscript(multiply, real)
+
+
+def _known_to_torchscript(wrapper: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    """Or it would try to compile the wrapper."""
+    if operator := _find_builtin(real):
+        _register_builtin(wrapper, operator)
+    return wrapper
 
 
 def _taking_device(real: Callable[..., Any], keyword: str) -> Callable[..., Any]:
