@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TRITONS := 3.6 3.8 3.9
 
-.PHONY: lab demo test test-gpu bench extension
+.PHONY: lab demo test test-tritons test-gpu bench extension
 
 # JupyterLab's own options go in ARGS, as in `make lab ARGS=--no-browser`. So do pytest's, and a benchmark's name.
 lab: $(INSTALLED)
@@ -16,7 +17,15 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The CPU back end, on the Tritons that torch did not bring.
+test-tritons: $(INSTALLED)
+	for version in $(filter-out $(shell $(BIN)/python -c "import triton; print(triton.__version__[:3])"),$(TRITONS)); do \
+		folder=.venv/triton-$$version; \
+		test -d $$folder || $(BIN)/python -m pip install --quiet --no-deps --no-compile --target $$folder "triton==$$version.*" && \
+		PYTHONPATH=$$PWD/$$folder $(BIN)/python -m pytest -n 2 tests/emulate $(ARGS) || exit; \
+	done
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU here.')"

@@ -34,7 +34,11 @@
     \
     static void multiply_##NAME(const In *a, const In *b, const T *c, T *out, int rows, int columns, int depth) { \
         const int vectors = columns * sizeof(T) / VECTOR_BYTES; \
-        if (rows >= 4 && vectors >= WIDEST) blocks_##NAME(a, b, c, out, rows, columns, depth, 4, WIDEST); \
+        if (rows >= 4 && vectors >= WIDEST) { /* six rows fill the registers, and leave four or twice four over */ \
+            const i64 tall = rows - (rows % 6 == 4 ? 4 : 8), done = tall * columns; \
+            blocks_##NAME(a, b, c, out, tall, columns, depth, 6, WIDEST); \
+            blocks_##NAME(a + tall * depth, b, c + done, out + done, rows - tall, columns, depth, 4, WIDEST); \
+        } \
         else if (rows >= 8 && vectors >= 2) blocks_##NAME(a, b, c, out, rows, columns, depth, 8, 2); \
         else if (rows >= 8) blocks_##NAME(a, b, c, out, rows, columns, depth, 8, 1); \
         else blocks_##NAME(a, b, c, out, rows, columns, depth, 1, 1); \
