@@ -17,6 +17,7 @@ _HOMES = {
     "Trace": "spec.trace",
     "Workload": "spec.workload",
     "allocate_outputs": "tensors.outputs",
+    "asm": "analysis.asm.request",
     "bench": "run.bench",
     "cuda_stand_in": "devices.cpu",
     "definition": "languages.cells",
@@ -32,6 +33,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from .analysis.asm.request import asm as asm
     from .devices.cpu import cuda_stand_in as cuda_stand_in
     from .errors import KernelLabError as KernelLabError
     from .languages.cells import definition as definition

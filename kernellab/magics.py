@@ -22,6 +22,8 @@ from IPython.core.magic import (
 )
 from IPython.display import JSON
 
+from .analysis.asm.request import asm
+from .analysis.asm.result import Assembly
 from .devices.cpu import emulate_triton
 from .errors import BadInput, Unsupported
 from .languages import cells
@@ -31,7 +33,7 @@ from .measure.plan import Plan
 from .notebook import completion
 from .notebook.starters import starter
 from .notebook.state import NotebookState
-from .options import TIMING_OPTIONS, LineParser, add_bench_options, bench_settings, split_axes, unquote
+from .options import TIMING_OPTIONS, LineParser, add_asm_options, add_bench_options, bench_settings, split_axes, unquote
 from .problems import built_in_problems
 from .report.transcript import Transcript
 from .run.bench import bench
@@ -55,6 +57,8 @@ _KERNEL.add_argument("--for", dest="problem", metavar="PROBLEM", help="the probl
 _KERNEL.add_argument("--lang", metavar="L", help="triton, pytorch or cuda (default: detected)")
 _BENCH = LineParser("%bench")
 add_bench_options(_BENCH, baseline="NAME")
+_ASM = LineParser("%asm")
+add_asm_options(_ASM)
 _REPORT = LineParser("%report")
 
 # What Tab offers on each magic's line: the parser's flags, and the words that are not flags.
@@ -63,6 +67,7 @@ _LINES = {
     "%definition": completion.Syntax(LineParser("%definition"), completion.problem_words),
     "%%kernel": completion.Syntax(_KERNEL, completion.new_kernel_words),
     "%bench": completion.Syntax(_BENCH, completion.kernel_words, flags_of_a_call=TIMING_OPTIONS),
+    "%asm": completion.Syntax(_ASM, completion.one_kernel_words),
     "%report": completion.Syntax(_REPORT, lambda _: completion.Offer(paths=True)),
 }
 
@@ -237,6 +242,27 @@ class KernelLabMagics(Magics):
         except Exception:
             output.erase()
             raise
+
+    @no_var_expand
+    @line_magic
+    @_with_options_of(_ASM)
+    def asm(self, line: str) -> Assembly:
+        """Show what NVIDIA's compilers make of a kernel: registers, spills, occupancy, and PTX and SASS by line.
+
+            %asm fused                      on the problem's largest workload
+            %asm fused M=4096 N=1000 --arch sm_80
+            %asm tuned --config 3           the third configuration of an autotuned kernel
+            %asm tiles TILE=32 --block 32,8 CUDA that is only launched by hand
+            entries = %asm fused            entries[0].registers, .spill_bytes, .occupancy, .ptx, .sass
+
+        It needs no GPU. The kernel's `run` is called in a worker process, and its launches are compiled, not run.
+        """
+        options, words = _ASM.read(line)
+        names, axes = split_axes(words)
+        kernel = self.state.find_kernel(_one_name(_ASM, names, "%asm fused"), self.shell.user_ns)
+        result = asm(kernel, axes=axes, **{name: value for name, value in vars(options).items() if value is not None})
+        show.LiveOutput(can_redraw=False).finish(result)
+        return result
 
     @no_var_expand
     @line_magic

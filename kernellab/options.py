@@ -1,9 +1,10 @@
-"""Reading a magic's line, and the options that `%bench` and `kernellab bench` share."""
+"""Reading a magic's line, and the options of `%asm`, `%bench` and `kernellab bench`."""
 
 import argparse
 import re
 from typing import Any, NoReturn, get_args
 
+from .analysis.architectures import ARCHITECTURES
 from .errors import BadInput, choices
 from .measure.plan import DEFAULT_BUDGET
 from .run.session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT
@@ -40,6 +41,21 @@ def add_bench_options(parser: argparse.ArgumentParser, baseline: str) -> None:
     add("--samples", type=int, metavar="N", help="take exactly this many samples")
     add("--warmup", type=int, metavar="N", help="make exactly this many untimed calls first")
     add("--cache", choices=("warm", "cold"), help="default: cold on a GPU, warm on a CPU")
+
+
+def add_asm_options(parser: argparse.ArgumentParser) -> None:
+    def sizes(text: str) -> tuple[int, ...]:
+        return tuple(int(size) for size in text.strip("()").split(","))
+
+    add = parser.add_argument
+    add("--arch", metavar="A", help=f"{', '.join(ARCHITECTURES)} (default: the GPU's, or sm_90)")
+    add(
+        "--config", type=int, metavar="N", help="which configuration of an autotuned kernel (default: the first to fit)"
+    )
+    add("--block", type=sizes, metavar="X,Y,Z", help="the block of CUDA that is only launched by hand")
+    add("--shared", type=int, metavar="BYTES", help="its dynamic shared memory")
+    add("--timeout", type=float, metavar="S", help=f"seconds that `run` may take (default {DEFAULT_TIMEOUT:g})")
+    add("--build-timeout", type=float, metavar="S", help=f"seconds to compile (default {DEFAULT_BUILD_TIMEOUT:g})")
 
 
 def bench_settings(options: argparse.Namespace) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from IPython.core import completer
 
+from ..analysis.architectures import ARCHITECTURES
 from ..errors import BadInput
 from ..languages import LANGUAGES
 from ..languages.kernel import Kernel
@@ -73,6 +74,12 @@ def kernel_words(line: Line) -> Offer:
     return Offer(dict.fromkeys(others, "kernel") | _axis_words(line, axes), otherwise=variables)
 
 
+def one_kernel_words(line: Line) -> Offer:
+    """`KERNEL [AXIS=V …]`"""
+    wanted = "axis" if line.names else "kernel"
+    return Offer({word: kind for word, kind in kernel_words(line).words.items() if kind == wanted})
+
+
 def problem_words(line: Line) -> Offer:
     """`PROBLEM [AXIS=V,V …]`"""
     if not line.names:
@@ -107,6 +114,7 @@ def _values(words: Iterable[str]) -> Offer:
 
 
 _FLAG_VALUES: dict[str, Callable[[Line], Offer]] = {
+    "--arch": lambda _: _values(ARCHITECTURES),
     "--baseline": lambda line: Offer(dict.fromkeys(line.kernels, "kernel") | _values(["compile", "reference"]).words),
     "--device": lambda _: _values(["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]),
     "--for": _problems,

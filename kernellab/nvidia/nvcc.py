@@ -38,7 +38,7 @@ const char* kernellab_call(void (*kernellab_function)(const void*), const void* 
     }
 }
 """
-_TORCH_FLAGS = [
+TORCH_FLAGS = [
     f"-D__CUDA_NO_{what}__"
     for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
 ]
@@ -57,7 +57,7 @@ def build_extension(program: Program, architecture: str) -> Path:
     flags = [f"-isystem={folder}" for folder in torch_build.header_folders()]
     flags += [torch_build.NAME, "-std=c++20"]  # as torch's headers need, whatever the solution asks for
     link = [*_linker_paths(torch_build.library_folders()), *torch_build.LIBRARIES, *_TORCH_LIBRARIES]
-    return _build(program, None, architecture, flags, _TORCH_FLAGS, link, torch_build.version())
+    return _build(program, None, architecture, flags, TORCH_FLAGS, link, torch_build.version())
 
 
 def check(program: Program, names: Sequence[str], architecture: str) -> None:
@@ -66,10 +66,12 @@ def check(program: Program, names: Sequence[str], architecture: str) -> None:
     wrapper = f'#include "{SIGNATURE_HEADER}"\n#include "{program.units[0]}"\n{exports(names)}'
 
     def compile_units(folder: Path) -> None:
-        for path, unit in _write(program, wrapper, folder).items():
+        for path, unit in write_units(program, wrapper, folder).items():
             if path.endswith(".cu"):
-                _run(
-                    [*_command(program, unit, architecture, [], []), "-cubin", path, "-o", "../cubin"], program, folder
+                run(
+                    [*compile_command(program, unit, architecture, [], []), "-cubin", path, "-o", "../cubin"],
+                    program,
+                    folder,
                 )
         (folder / "accepted").write_text(architecture)
 
@@ -88,18 +90,18 @@ def _build(
     nvcc = toolkit.find_nvcc()
 
     def compile_and_link(folder: Path) -> None:
-        units = _write(program, wrapper, folder)
+        units = write_units(program, wrapper, folder)
         objects = [f"../{number}.o" for number in range(len(units))]
         commands = [
-            [*_command(program, unit, architecture, flags, cuda_flags), "-c", path, "-o", output]
+            [*compile_command(program, unit, architecture, flags, cuda_flags), "-c", path, "-o", output]
             for (path, unit), output in zip(units.items(), objects, strict=True)
         ]
         with ThreadPoolExecutor(host.cores()) as pool:
-            list(pool.map(lambda command: _run(command, program, folder), commands))
+            list(pool.map(lambda command: run(command, program, folder), commands))
         libraries = [*nvcc.library_folders, *toolkit.library_folders()]
         link = [*_linker_paths(libraries), *link_flags, *(_link_flag(flag, libraries) for flag in program.link_flags)]
         command = [str(nvcc.path), f"-arch={architecture}", "-shared", *objects, *filter(None, link)]
-        _run([*command, "-o", f"../{_LIBRARY}"], program, folder)
+        run([*command, "-o", f"../{_LIBRARY}"], program, folder)
         for output in objects:
             (folder / "source" / output).unlink()
 
@@ -107,7 +109,7 @@ def _build(
     return cached("nvcc", key, compile_and_link, [_LIBRARY]) / _LIBRARY
 
 
-def _write(program: Program, first_wrapper: str | None, folder: Path) -> dict[str, str]:
+def write_units(program: Program, first_wrapper: str | None, folder: Path) -> dict[str, str]:
     """Each unit by the file that includes it, whose name is safe on a command line."""
     units = {
         f"kernellab-{number}.{'cu' if is_cuda_file(unit) else 'cpp'}": unit for number, unit in enumerate(program.units)
@@ -119,7 +121,9 @@ def _write(program: Program, first_wrapper: str | None, folder: Path) -> dict[st
     return units
 
 
-def _command(program: Program, unit: str, architecture: str, flags: list[str], cuda_flags: list[str]) -> list[str]:
+def compile_command(
+    program: Program, unit: str, architecture: str, flags: list[str], cuda_flags: list[str]
+) -> list[str]:
     command = [str(toolkit.find_nvcc().path), f"-arch={architecture}", "-O3", "-I.", *flags]
     host_flags = ["-fPIC", "-fno-gnu-unique", "-ftrack-macro-expansion=0"]
     host_flags += [f"-idirafter{folder}" for folder in toolkit.library_header_folders()]
@@ -152,7 +156,8 @@ def _has_driver() -> bool:
     return run_tool(["g++", "-print-file-name=libcuda.so.1"], Path("/")).stdout.startswith("/")
 
 
-def _run(command: list[str], program: Program, folder: Path) -> None:
+def run(command: list[str], program: Program, folder: Path) -> str:
+    """Returns what it printed."""
     done = run_tool(command, folder / "source")
     if done.returncode:
         rejected = Rejected(done.stdout, program)
@@ -161,3 +166,4 @@ def _run(command: list[str], program: Program, folder: Path) -> None:
         if is_about_source or "nvcc fatal   : Unknown option" in done.stdout:
             raise rejected
         raise Unsupported(f"nvcc does not work here. Try `kernellab doctor`. It says:\n{done.stdout.strip()[-1000:]}")
+    return done.stdout

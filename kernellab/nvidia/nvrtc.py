@@ -35,6 +35,8 @@ class Cubin:
     code: bytes
     symbols: list[str]
     types: list[list[Type]]
+    ptx: str = ""
+    log: str = ""
 
 
 def version() -> str:
@@ -46,15 +48,18 @@ def understands(program: Program) -> bool:
     return flags_fit and program.units == [program.entry]
 
 
-def build(program: Program, kernels: Sequence[str], architecture: str) -> Cubin:
-    key = [program.key, kernels, architecture, version(), header_folders(), _prelude(), _HEADERS]
-    folder = cached("nvrtc", key, lambda draft: _compile(program, kernels, architecture, draft), ["cubin", "names"])
+def build(program: Program, kernels: Sequence[str], architecture: str, explains: bool = False) -> Cubin:
+    """One that `explains` has line information, its PTX, and ptxas's log."""
+    key = [program.key, kernels, architecture, explains, version(), header_folders(), _prelude(), _HEADERS]
+    compile_into = functools.partial(_compile, program, kernels, architecture, explains)
+    folder = cached("nvrtc", key, compile_into, ["cubin", "names"])
+    texts = [(folder / name).read_bytes().decode(errors="replace").rstrip("\0") for name in ("ptx", "log") if explains]
     names = json.loads((folder / "names").read_text())
     types = [[Type.decode(int(code)) for code in re.findall(r"Li(\d+)E", probe)] for probe in names[len(kernels) :]]
-    return Cubin((folder / "cubin").read_bytes(), names[: len(kernels)], types)
+    return Cubin((folder / "cubin").read_bytes(), names[: len(kernels)], types, *texts)
 
 
-def _compile(program: Program, kernels: Sequence[str], architecture: str, folder: Path) -> None:
+def _compile(program: Program, kernels: Sequence[str], architecture: str, explains: bool, folder: Path) -> None:
     root = folder / "source"
     write_files(program.files, root)
     own_folders = [posixpath.dirname(program.entry), "", *(f[2:] for f in program.cuda_flags if f.startswith("-I"))]
@@ -63,6 +68,9 @@ def _compile(program: Program, kernels: Sequence[str], architecture: str, folder
     options += [flag for flag in program.cuda_flags if _UNDERSTOOD.fullmatch(flag)]
     options += [] if any("std=" in option for option in options) else ["-std=c++17"]
     options += ["-DKERNELLAB_CCCL"] * program.mentions(_NEEDS_CCCL)
+    if explains:  # what NVRTC finds in the driver's cache comes without a log
+        options += ["--ptxas-options=-v", *["-lineinfo"] * (not any("lineinfo" in option for option in options))]
+        options += ["-no-cache"] * (_call("Version") >= [12, 9])
     source = f'{_prelude()}#line 1 "{program.entry}"\n{program.files[program.entry]}\n'
     probes = [f"kernellab::signature::probe<decltype(kernellab::signature::codes_of(&{name}))>" for name in kernels]
     names = _encoded([*kernels, *probes])
@@ -76,6 +84,9 @@ def _compile(program: Program, kernels: Sequence[str], architecture: str, folder
         if error:
             raise Rejected(_read(unit, "ProgramLog").decode(errors="replace").rstrip("\0"), program)
         (folder / "cubin").write_bytes(_read(unit, "CUBIN"))
+        if explains:
+            (folder / "ptx").write_bytes(_read(unit, "PTX"))
+            (folder / "log").write_bytes(_read(unit, "ProgramLog"))
         (folder / "names").write_text(json.dumps([_call("GetLoweredName", unit, name)[0].decode() for name in names]))
     finally:
         _call("DestroyProgram", unit)

@@ -1,6 +1,7 @@
 """A worker's answers: build, check and time one solution on one workload."""
 
 import gc
+import pkgutil
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .activity import Activity, Announcer, Party, Stage
 from .compile_clock import announce_torch_builds, announce_triton_builds
 from .failure import save_failure
 from .harness import Harness, Subject
-from .messages import Job, Load, Outcome, Task
+from .messages import Errand, Job, Load, Outcome, Task
 from .race import Race
 from .trial import Failed, Trial
 from .verdicts import evaluation, status_of_failure
@@ -37,12 +38,15 @@ class Evaluator:
         torch.backends.cudnn.allow_tf32 = False  # convolutions default to it, and a reference must be exact
         self._harness = Harness(job, device, announcer, output)
 
-    def answer(self, request: Load | Task) -> Outcome:
+    def answer(self, request: Load | Task | Errand) -> Outcome:
         self._observed = Observations()
         try:
             if isinstance(request, Load):
                 self._load(request.solution, Party.KERNEL)
                 return Outcome(evaluation=evaluation(Status.PASSED, self.environment))
+            if isinstance(request, Errand):
+                result = pkgutil.resolve_name(request.function)(self._harness, **request.arguments)
+                return Outcome(evaluation=evaluation(Status.PASSED, self.environment), result=result)
             with collecting(Observations()):  # what is seen in a baseline is not the kernel's
                 outcome = Outcome(evaluation=self._evaluate(request))
         except BaseException as error:  # a kernel may call exit()

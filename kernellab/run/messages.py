@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -67,6 +67,14 @@ class Task(BaseModel):
     save_failure_to: str | None = None
 
 
+class Errand(BaseModel):
+    """Call `module:function` with the worker's Harness and these arguments. The answer is Outcome, with a result."""
+
+    kind: Literal["errand"] = "errand"
+    function: str
+    arguments: dict[str, Any]
+
+
 class Ready(BaseModel):
     kind: Literal["ready"] = "ready"
     environment: Environment
@@ -84,9 +92,10 @@ class Outcome(BaseModel):
     evaluation: Evaluation
     failed_in: Activity | None = None
     worker_is_harmed: bool = False
+    result: Any = None
 
 
-Message = Job | Load | Task | Ready | Refused | Outcome
+Message = Job | Load | Task | Errand | Ready | Refused | Outcome
 _adapter: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 

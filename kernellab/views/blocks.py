@@ -96,13 +96,28 @@ class Code:
 
 
 @dataclass(frozen=True)
+class Pair:
+    """A line of source, and what came of it. With a `summary`, that is folded away behind it."""
+
+    number: str
+    source: Words
+    output: Sequence[Words]
+    summary: Words | None = None
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    pairs: Sequence[Pair]
+
+
+@dataclass(frozen=True)
 class Section:
     title: Words
     blocks: Sequence[Block]
     is_open: bool = False
 
 
-Block = Line | Table | Listing | Progress | Banner | Callout | Gallery | Code | Section
+Block = Line | Table | Listing | Progress | Banner | Callout | Gallery | Code | SideBySide | Section
 
 
 def note(text: str) -> Line:

@@ -16,8 +16,10 @@ from .blocks import (
     Gallery,
     Line,
     Listing,
+    Pair,
     Progress,
     Section,
+    SideBySide,
     Table,
     Tone,
     Words,
@@ -98,6 +100,9 @@ def _block(block: Block) -> str:
             return _table(block)
         case Gallery():
             return _gallery(block)
+        case SideBySide(pairs):
+            style = f"margin:6px 0;border-bottom:{_RULE};{_MONOSPACE};white-space:pre-wrap"
+            return f'<div class="kl-beside" style="{style}">{"".join(map(_pair, pairs))}</div>'
         case Code(lines):
             style = f"margin:6px 0;padding:4px 0;border:{_RULE};{_MONOSPACE};white-space:pre-wrap"
             width = max(len(line.number) for line in lines)
@@ -152,6 +157,18 @@ def _gallery(gallery: Gallery) -> str:
         for each in gallery.figures
     )
     return f'<div style="margin:6px 0"><div>{legend}</div>{figures}</div>'
+
+
+def _pair(pair: Pair) -> str:
+    output = "\n".join(map(_words, pair.output))
+    if pair.summary:
+        output = f'<details><summary style="cursor:pointer">{_words(pair.summary)}</summary>{output}</details>'
+    cells = [(4, _words(Words(pair.number, Tone.QUIET))), (46, _words(pair.source)), (48, output)]
+    drawn = "".join(
+        f'<div style="display:inline-block;vertical-align:top;width:{width - 1}%;margin-right:1%">{content}</div>'
+        for width, content in cells
+    )
+    return f'<div style="border-top:{_RULE}">{drawn}</div>'
 
 
 def _code_line(line: CodeLine, width: int) -> str:

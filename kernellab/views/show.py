@@ -4,11 +4,12 @@ import os
 import time
 from typing import Any
 
+from ..analysis.asm.result import Assembly, Entry
 from ..languages.kernel import Kernel
 from ..run.record import EXPORTING, METADATA_KEY, Record
 from ..run.results import Results, Timing
 from ..spec.problem import Problem
-from . import dashboard, html, pairing, text
+from . import asm, dashboard, html, pairing, text
 from .blocks import Block
 from .grid import Grid
 from .problems import Catalog, catalog_page, kernel_page, problem_page
@@ -20,6 +21,8 @@ _PAGES: dict[type, Any] = {
     Problem: problem_page,
     Catalog: catalog_page,
     Kernel: kernel_page,
+    Assembly: asm.text_page,
+    Entry: asm.text_page,
 }
 _REDRAW_SECONDS = 0.2
 # In bytes of a saved notebook: for a whole result, and of that for its record and for its plain text.
@@ -38,6 +41,8 @@ def as_text(subject: object) -> str:
 def as_html(subject: object) -> str:
     if isinstance(subject, Results):
         return dashboard.fitted_html(Grid(subject), (), _ROOM)
+    if isinstance(subject, Assembly | Entry):
+        return asm.fitted_html(subject, _ROOM)
     return html.render(_page(subject))
 
 

@@ -1,0 +1,1 @@
+"""What can be worked out about a kernel or a problem, beyond running it."""

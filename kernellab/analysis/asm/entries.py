@@ -1,0 +1,130 @@
+"""The launches of one run, and an entry for each kernel among them."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from ...cxx.launches import MAX_THREADS, Shape
+from ...errors import Unsupported
+from ..architectures import REGISTERS, Architecture
+from ..occupancy import Residency, Resource
+from .listings import Listing, Place, Ptx, sass
+from .ptxas import Binary
+from .result import Entry, Instruction, SourceLine, Tuning
+
+_TENSOR_MEMORY_COLUMNS = 512
+_CONTEXT_LINES = 4
+
+
+@dataclass
+class Launch:
+    binary: Binary
+    shape: Shape
+    allowed_shared: int | None = None
+    """The most dynamic shared memory, where it is for the user's host code to ask for more."""
+    has_grid: bool = True
+    tuning: Tuning | None = None
+    count: int = 1
+
+    def residency(self, gpu: Architecture) -> Residency:
+        usage = self.binary.usage
+        shared = usage.static_shared + self.shape.shared
+        return Residency(gpu, math.prod(self.shape.block), usage.registers, shared, usage.barriers)
+
+    def refusal(self, gpu: Architecture) -> str | None:
+        residency, static = self.residency(gpu), self.binary.usage.static_shared
+        if refusal := self.shape.refusal(gpu.max_block_shared_bytes, static, launch_bound(self.binary)):
+            return refusal.partition(": ")[2]
+        if residency.limits.get(Resource.REGISTERS) == 0:
+            return (
+                f"its {residency.threads:,} threads need {residency.registers} registers each, and a multiprocessor "
+                f"has {REGISTERS:,}. Use fewer threads, or tell the compiler of them with __launch_bounds__."
+            )
+        if self.allowed_shared is not None and self.shape.shared > self.allowed_shared:
+            return (
+                f"it asks for {self.shape.shared:,} bytes of dynamic shared memory, and may have "
+                f"{self.allowed_shared:,} until cudaFuncSetAttribute raises cudaFuncAttributeMaxDynamicSharedMemorySize."
+            )
+        if (columns := self.binary.extras.get("tensor_memory_columns", 0)) > _TENSOR_MEMORY_COLUMNS:
+            return f"it needs {columns:,} columns of tensor memory, and there are {_TENSOR_MEMORY_COLUMNS}."
+        return None
+
+
+class Launches:
+    """Launches of one binary that differ only in their grid count as one."""
+
+    def __init__(self, gpu: Architecture) -> None:
+        self.gpu = gpu
+        self.notes: list[str] = []
+        self._distinct: dict[object, Launch] = {}
+
+    def __len__(self) -> int:
+        return len(self._distinct)
+
+    def add(self, launch: Launch) -> None:
+        binary, shape = launch.binary, launch.shape
+        key = binary.symbol, binary.cubin, shape.block, shape.shared, launch.refusal(self.gpu)
+        if (first := self._distinct.setdefault(key, launch)) is not launch:
+            first.count += 1
+            first.shape = max(first.shape, shape, key=lambda each: math.prod(each.grid))
+
+    def entries(self) -> list[Entry]:
+        return [_entry(launch, self.gpu) for launch in self._distinct.values()]
+
+
+def _entry(launch: Launch, gpu: Architecture) -> Entry:
+    binary, usage, notes = launch.binary, launch.binary.usage, []
+    ptx = Ptx(binary)
+    virtual, native = ptx.listing(), None
+    try:
+        native = sass(binary, ptx)
+    except Unsupported as reason:
+        notes.append(str(reason))
+    source = _source(binary, [place for each in (virtual, native) if each for _, place in each.lines if place])
+    numbers = {place: number for number, place in enumerate(source)}
+
+    def linked(listing: Listing | None) -> list[Instruction]:
+        return (
+            [Instruction(text, numbers[place] if place else None) for text, place in listing.lines] if listing else []
+        )
+
+    return Entry(
+        name=binary.name,
+        arch=gpu.name,
+        grid=launch.shape.grid if launch.has_grid else None,
+        block=launch.shape.block,
+        registers=usage.registers,
+        spill_bytes=usage.spill_stores,
+        spill_load_bytes=usage.spill_loads,
+        local_bytes=usage.stack,
+        shared_bytes=usage.static_shared + launch.shape.shared,
+        barriers=usage.barriers,
+        refusal=launch.refusal(gpu),
+        ptx=virtual.text,
+        sass=native.text if native else None,
+        source=list(source.values()),
+        ptx_lines=linked(virtual),
+        sass_lines=linked(native),
+        launches=launch.count,
+        tuning=launch.tuning,
+        notes=notes,
+        **binary.extras,
+    )
+
+
+def _source(binary: Binary, places: list[Place]) -> dict[Place, SourceLine]:
+    """The lines that have instructions, and the short stretches between them."""
+    lines = {}
+    for file in dict.fromkeys(file for file, _ in places):
+        numbers = sorted({number for each, number in places if each == file})
+        for number, following in zip(numbers, [*numbers[1:], math.inf], strict=True):
+            for at in range(number, int(following) if following - number <= _CONTEXT_LINES + 1 else number + 1):
+                if (found := binary.locate(file, at)) and (at == number or not found.text.startswith("# line ")):
+                    lines[file, at] = SourceLine(found.origin, found.line, found.text)
+    return lines
+
+
+def launch_bound(binary: Binary) -> int:
+    head = re.search(rf"\.entry {re.escape(binary.symbol)}\b[^{{]*", binary.ptx)
+    bound = re.search(r"\.maxntid ([\d, ]+)", head[0]) if head else None
+    return math.prod(map(int, bound[1].split(","))) if bound else MAX_THREADS

@@ -1,0 +1,169 @@
+"""One kernel's PTX and SASS, and the line of source that each instruction came from."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ... import host
+from ...cxx.cache import cached
+from ...cxx.diagnostics import run_tool
+from ...errors import Unsupported
+from ...nvidia.toolkit import find_nvcc
+from .ptxas import Binary
+
+Place = tuple[str, int]
+"""A file and a line, as the compiler names them."""
+
+_FUNCTION = re.compile(r"^(?:\.\w+\s+)*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^;{]*\{", re.M)
+_LOC = re.compile(r"\.loc\s+(\d+) (\d+) (\d+)(?:.*inlined_at (\d+) (\d+) (\d+))?")
+_CALLER_IN_COMMENT = re.compile(r"@\[ (\S+):(\d+):\d+")
+_SASS_PLACE = re.compile(r'"([^"]*)", line (\d+)')
+_SASS_INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s*(.*?)\s*;")
+_PTX_IN_CUBIN = ".nv_debug_ptx_txt"
+
+
+@dataclass(frozen=True)
+class Listing:
+    text: str
+    lines: list[tuple[str, Place | None]]
+
+
+class Ptx:
+    def __init__(self, binary: Binary) -> None:
+        self._binary = binary
+        self._files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', binary.ptx))
+        self.places = dict(enumerate(self._places(), 1))
+        """By line of the module's PTX."""
+
+    def listing(self) -> Listing:
+        """The kernel and the functions that it calls. The text keeps the module's declarations too."""
+        ptx, symbol = self._binary.ptx, self._binary.symbol
+        spans = dict(_functions(ptx))
+        reached = [symbol]
+        for name in reached:
+            words = dict.fromkeys(re.findall(r"[\w$]+", ptx[spans[name]]))
+            reached += [word for word in words if word in spans and word not in reached]
+        lines: list[tuple[str, Place | None]] = []
+        for name in reached:
+            first = ptx.count("\n", 0, spans[name].start) + 1
+            lines += [(f"{name}:", None)] * (name != symbol)
+            lines += [(text, self.places[first + at]) for at, text in _statements(ptx[spans[name]])]
+        for span in reversed([span for name, span in spans.items() if name not in reached]):
+            ptx = ptx[: span.start] + ptx[span.stop :]
+        return Listing(ptx, lines)
+
+    def _places(self) -> Iterator[Place | None]:
+        """Inlined code belongs to the innermost line that is the user's."""
+        by_name = {Path(path).name: path for path in self._files.values()}
+        resolved: dict[tuple[str, ...], Place | None] = {}
+        place = None
+        for line in self._binary.ptx.split("\n"):
+            if found := _LOC.search(line):
+                # Triton 3.6 names the callers only in a comment.
+                callers = [(by_name.get(name, ""), int(at)) for name, at in _CALLER_IN_COMMENT.findall(line)]
+                own = _users(self._binary, [(self._files.get(found[1], ""), int(found[2])), *callers])
+                place = resolved[found.groups()[:3]] = own or resolved.get(found.groups()[3:])
+            elif re.match(r"\S.*\.(entry|func)\b|\.func\b", line):
+                place = None
+            yield place
+
+
+def _functions(ptx: str) -> Iterator[tuple[str, slice]]:
+    for head in _FUNCTION.finditer(ptx):
+        depth = 1
+        for mark in re.compile(r"//.*|[{}]").finditer(ptx, head.end()):
+            if not (depth := depth + {"{": 1, "}": -1}.get(mark[0], 0)):
+                yield head[1], slice(head.start(), mark.end())
+                break
+
+
+def _statements(function: str) -> Iterator[tuple[int, str]]:
+    """Instructions and labels, each with its line. A call is written over several."""
+    pending, is_in_body = "", False
+    for at, line in enumerate(function.split("\n")):
+        code = " ".join(line.partition("//")[0].split())
+        if not is_in_body or code.startswith((".loc", ".pragma")):
+            is_in_body = is_in_body or code.endswith("{")
+            continue
+        *done, pending = re.split(r";|(?<=\w:)(?=\s|$)(?<!::)", f"{pending} {code}")
+        for text in (each.lstrip("{} ").strip() for each in done):
+            if text and not text.startswith((".", "$L__tmp", "$L__func")):
+                yield at, text
+
+
+def sass(binary: Binary, ptx: Ptx) -> Listing:
+    whole = _disassembled(binary.cubin)
+    sections = re.split(r"(?m)^//-{5,} \.text\.(\S+) +-+$", whole)
+    own = dict(zip(sections[1::2], sections[2::2], strict=True)).get(binary.symbol)
+    if own is None:
+        raise Unsupported(f"There is no SASS: nvdisasm does not list {binary.symbol}.")
+    kept: list[str] = []
+    lines: list[tuple[str, Place | None]] = []
+    frames: list[Place] = []
+    in_ptx, is_new = 0, True
+    for line in own.split("\n"):
+        if line.lstrip().startswith("//##"):
+            named = [(file, int(number)) for file, number in _SASS_PLACE.findall(line)]
+            if named and named[0][0].startswith(_PTX_IN_CUBIN):
+                in_ptx = named[0][1]
+            else:
+                frames, is_new = (named if is_new else frames + named), False
+        elif found := _SASS_INSTRUCTION.match(line):
+            is_new = True
+            kept.append(line.strip())
+            lines.append((" ".join(found[1].split()), _users(binary, frames) or ptx.places.get(in_ptx)))
+        elif re.fullmatch(r"(?!\.text\.)\S+:", line):
+            if line.startswith("$"):  # a subroutine. Those for division and the like have no lines of their own
+                frames, in_ptx = [], 0
+            kept.append(line)
+            lines += [(line.rpartition("$")[2], None)] * (line != f"{binary.symbol}:")
+    return Listing("\n".join(kept) + "\n", _without_padding(lines))
+
+
+def _without_padding(lines: list[tuple[str, Place | None]]) -> list[tuple[str, Place | None]]:
+    """The code ends with a branch to itself, and is filled up with NOPs."""
+    while lines and (lines[-1][0] == "NOP" or lines[-1][0].endswith(":")):
+        lines.pop()
+    is_trap = len(lines) > 1 and lines[-1][0] == f"BRA `({lines[-2][0][:-1]})"
+    return lines[:-2] if is_trap else lines
+
+
+def _users(binary: Binary, frames: list[Place]) -> Place | None:
+    return next((frame for frame in frames if frame[1] and binary.locate(*frame)), None)
+
+
+def _disassembled(cubin: bytes) -> str:
+    complaint = "nvdisasm is not installed. It comes with Triton, and with the CUDA toolkit."
+    for tool in _disassemblers():
+        try:
+            folder = cached("sass", [tool, cubin.hex()], lambda draft: _disassemble(tool, cubin, draft), ["sass"])  # noqa: B023
+            return (folder / "sass").read_text(encoding="utf-8")
+        except (Unsupported, OSError) as error:
+            complaint = f"{tool} failed: {error}"
+    raise Unsupported(f"There is no SASS, so the figures on instructions are from the PTX. {complaint}")
+
+
+def _disassemble(tool: str, cubin: bytes, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as aside:
+        Path(aside, "cubin").write_bytes(cubin)
+        done = run_tool([tool, "--print-code", "-gi", "-gp", "-ndf", "cubin"], Path(aside))
+    if done.returncode or ".text." not in done.stdout:
+        raise Unsupported(done.stdout.strip()[-300:])
+    (folder / "sass").write_text(done.stdout, encoding="utf-8")
+
+
+def _disassemblers() -> list[str]:
+    """An older one may not read what a newer compiler made."""
+    found: list[str | Path | None] = []
+    if host.has_triton():
+        from triton import knobs
+
+        with suppress(RuntimeError, OSError):
+            found.append(knobs.nvidia.nvdisasm.path)
+    with suppress(Unsupported):
+        found.append(find_nvcc().path.with_name("nvdisasm"))
+    return list(dict.fromkeys(filter(None, (shutil.which(each) for each in [*found, "nvdisasm"] if each))))

@@ -1,0 +1,148 @@
+"""`asm`: choosing the workload, and asking a worker."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from ... import languages
+from ...errors import BadInput, CompileError, KernelFault, Unsupported
+from ...languages.cuda.launch_lines import shape_of
+from ...languages.kernel import Kernel
+from ...run.messages import Errand
+from ...run.session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT, Session
+from ...spec.dtypes import BITS
+from ...spec.problem import Problem, blaming, check_blobs, check_workload, describe_axes, origin_of, with_axes
+from ...spec.solution import Solution
+from ...spec.sweep import Axes, sweep
+from ...spec.trace import Status
+from ...spec.workload import Workload
+from ..architectures import ARCHITECTURES, Architecture, architecture
+from .result import Assembly, Entry
+
+_USUAL_ARCHITECTURE = "sm_90"
+_ERRORS = {Status.COMPILE_ERROR: CompileError, Status.UNSUPPORTED: Unsupported, Status.INVALID_REFERENCE: BadInput}
+_DTYPE_VALUE = re.compile(rf"(\w+)\s*=\s*(?:torch\.)?({'|'.join(BITS)})\b")
+
+
+class Request(BaseModel):
+    solution: Solution
+    arch: str
+    config: int | None
+    workload: Workload | None = None
+    """None for CUDA that is only launched by hand, which the other fields are for."""
+    template: dict[str, int | str] = {}
+    block: tuple[int, int, int] | None = None
+    shared: int = 0
+
+
+def asm(
+    kernel: Kernel,
+    arch: str | None = None,
+    *,
+    axes: Axes | None = None,
+    config: int | None = None,
+    block: int | Sequence[int] | None = None,
+    shared: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+    build_timeout: float = DEFAULT_BUILD_TIMEOUT,
+) -> Assembly:
+    """What NVIDIA's compilers make of each Triton or CUDA kernel that `kernel` launches. It needs no GPU.
+
+    The result is a sequence of entries, with `registers`, `spill_bytes`, `shared_bytes`, `occupancy`, `ptx` and
+    `sass`. The kernel's `run` is called in a worker process, where its launches are compiled and not run.
+
+    arch: "sm_75" to "sm_100". By default that of the first GPU, or "sm_90".
+    axes: one value for each of some axes, as "M=4096" or {"M": 4096}. The largest workload that fits them is taken.
+    config: which configuration of an autotuned kernel to show, from 1. By default the first that fits.
+    block, shared: the launch of CUDA that is only launched by hand. There, `axes` gives template parameters.
+    timeout: the seconds that `run` may take. Compiling has `build_timeout`.
+    """
+    if not isinstance(kernel, Kernel):
+        raise BadInput(f"asm takes a kernel made by kernel() or load_kernel(), not {kernel!r:.60}")
+    _check_numbers(config, timeout, build_timeout)
+    gpu, notes = _own_architecture() if arch is None else (architecture(arch), [])
+    request, label = Request(solution=kernel.solution, arch=gpu.name, config=config), ""
+    if kernel._is_only_launched_by_hand:
+        shape = shape_of(1, 1 if block is None else block, shared)
+        request.template, request.shared = _template_values(axes or ""), shape.shared
+        request.block = None if block is None else shape.block
+    elif block is not None or shared:
+        raise BadInput(f"{kernel.name} says itself how it launches. block and shared are for CUDA that does not.")
+    else:
+        with blaming(kernel.name):
+            languages.check(kernel.solution, kernel.problem.definition)
+        request.workload = _largest_workload(kernel.problem, axes or "")
+        label = describe_axes(request.workload.axes)
+
+    with Session(kernel.problem, "cpu", timeout=timeout, build_timeout=build_timeout, leave_spare=True) as session:
+        outcome = session.ask(Errand(function=f"{__package__}.rehearsal:rehearse", arguments=request.model_dump()))
+    subject = f"{kernel.name} for {gpu.name}" + f" on {label}" * bool(label)
+    if outcome.result is None:
+        raise _ERRORS.get(outcome.evaluation.status, KernelFault)(f"{subject}: {_in_decimal(outcome.evaluation.log)}")
+    if "bad_input" in outcome.result:
+        raise BadInput(outcome.result["bad_input"])
+    notes += dict.fromkeys(outcome.result["notes"])
+    if not outcome.result["entries"]:
+        what = f"{subject} launches no Triton or CUDA kernel of its own, so there is nothing to show."
+        raise BadInput(" ".join([what, *notes]))
+    entries = TypeAdapter(list[Entry]).validate_python(outcome.result["entries"])
+    return Assembly(kernel.name, gpu.name, label, entries, notes)
+
+
+def _check_numbers(config: Any, timeout: Any, build_timeout: Any) -> None:
+    if config is not None and (type(config) is not int or config < 1):
+        raise BadInput(f"configurations are counted from 1, so {config!r:.40} is none")
+    for name, seconds in (("timeout", timeout), ("build timeout", build_timeout)):
+        if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds <= 0:
+            raise BadInput(f"the {name} must be a number of seconds above 0, not {seconds!r:.40}")
+
+
+def _own_architecture() -> tuple[Architecture, list[str]]:
+    import torch
+
+    name = "sm_{}{}".format(*torch.cuda.get_device_capability(0)) if torch.cuda.is_available() else _USUAL_ARCHITECTURE
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name], []
+    return ARCHITECTURES[_USUAL_ARCHITECTURE], [f"This machine's GPU is an {name}, whose limits are not known here."]
+
+
+def _one_point(axes: Axes) -> dict[str, Any]:
+    if not isinstance(axes, str | Mapping):
+        raise BadInput(f'give axes as "M=4096 N=1024" or {{"M": 4096}}, not {axes!r:.60}')
+    first, *more = sweep(axes)
+    if more:
+        raise BadInput(f"asm shows one workload, so give each axis one value, as in {describe_axes(first)}")
+    return first
+
+
+def _largest_workload(problem: Problem, axes: Axes) -> Workload:
+    definition, point = problem.definition, _one_point(axes)
+    if not problem.workloads and (missing := [axis for axis in definition.var_axes if axis not in point]):
+        example = " ".join(f"{axis}=128" for axis in missing)
+        raise BadInput(f"{problem.name} has no workloads. Give its axes values, as in {example}")
+    workload = max(with_axes(problem, point).workloads, key=lambda each: definition.count_bytes(each.axes))
+    with blaming(origin_of(problem, workload)):
+        check_workload(definition, workload)
+        check_blobs(problem, workload)
+    return workload
+
+
+def _template_values(axes: Axes) -> dict[str, int | str]:
+    dtypes = {}
+    if isinstance(axes, str):
+        dtypes, axes = dict(_DTYPE_VALUE.findall(axes)), _DTYPE_VALUE.sub("", axes)
+    elif isinstance(axes, Mapping):
+        dtypes = dict(found.groups() for name in axes if (found := _DTYPE_VALUE.fullmatch(f"{name}={axes[name]}")))  # type: ignore[misc]
+        axes = {name: value for name, value in axes.items() if name not in dtypes}
+    numbers = _one_point(axes)
+    for name in (name for name, value in numbers.items() if not isinstance(value, int)):
+        raise BadInput(f"The template parameter {name} takes a whole number or a dtype, not {numbers[name]}.")
+    return numbers | dtypes
+
+
+def _in_decimal(message: str) -> str:
+    """ptxas gives sizes in hexadecimal."""
+    return re.sub(r"\b0x([0-9a-f]+)(?= bytes| max)", lambda found: f"{int(found[1], 16):,}", message)
