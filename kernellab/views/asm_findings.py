@@ -78,7 +78,7 @@ def _spills(entry: Entry) -> Line:
     if entry.spill_bytes or entry.spill_load_bytes:
         amount = f"A thread stores {entry.spill_bytes:,} bytes to local memory and loads {entry.spill_load_bytes:,}"
         remedy = (
-            "Try smaller blocks or more warps." if entry.ttgir else "Keep fewer values alive, or loosen its bounds."
+            "Try smaller tiles or more warps." if entry.ttgir else "Keep fewer values alive, or loosen its bounds."
         )
         return _line("Registers spill.", Tone.BAD, f"{amount}{where}.", remedy)
     if entry.local_bytes:
@@ -94,9 +94,9 @@ def _tensor_cores(entry: Entry) -> Line:
     if not used:
         if "tt.dot" not in (entry.ttir or ""):
             return _line("No tensor cores.", Tone.PLAIN)
-        why = 'That is so for input_precision="ieee", and for a dtype that Triton has no such instruction for there.'
+        why = 'That is so for input_precision="ieee", and for a dtype that Triton has no such instruction for.'
         return _line(
-            "No tensor cores,", Tone.UNSURE, f"though it has a tl.dot. {why}".replace("there", f"on {entry.arch}")
+            "No tensor cores,", Tone.UNSURE, f"though it has a tl.dot. {why}"
         )
     listed = _listed([f"{count} × {name}" for name, count in used.most_common()])
     rounding = "TF32 keeps 10 of float32's 23 bits of fraction." * any("tf32" in name.lower() for name in used)

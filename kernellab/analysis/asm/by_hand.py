@@ -1,4 +1,4 @@
-"""CUDA that is only launched by hand has no `run` to tell its launches, so each of its kernels is taken as it stands."""
+"""CUDA that is only launched by hand has no `run` to tell its launches, so each kernel is taken as it stands."""
 
 from collections.abc import Mapping, Sequence
 

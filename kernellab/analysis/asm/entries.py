@@ -43,7 +43,7 @@ class Launch:
         if self.allowed_shared is not None and self.shape.shared > self.allowed_shared:
             return (
                 f"it asks for {self.shape.shared:,} bytes of dynamic shared memory, and may have "
-                f"{self.allowed_shared:,} until cudaFuncSetAttribute raises cudaFuncAttributeMaxDynamicSharedMemorySize."
+                f"{self.allowed_shared:,}. Raise cudaFuncAttributeMaxDynamicSharedMemorySize with cudaFuncSetAttribute."
             )
         if (columns := self.binary.extras.get("tensor_memory_columns", 0)) > _TENSOR_MEMORY_COLUMNS:
             return f"it needs {columns:,} columns of tensor memory, and there are {_TENSOR_MEMORY_COLUMNS}."

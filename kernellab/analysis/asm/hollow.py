@@ -22,7 +22,7 @@ class Hollow(TorchDispatchMode):
     """
 
     def __init__(self, is_large: bool, has_launched: Callable[[], bool]) -> None:
-        """Working out shapes takes torch a second to start, so it is not done unless the workload `is_large`."""
+        """Unless the workload `is_large`, everything is computed."""
         super().__init__()
         self._is_large, self._has_launched = is_large, has_launched
         self._has_skipped = False
@@ -46,6 +46,8 @@ class Hollow(TorchDispatchMode):
         takes_large = any(map(_is_large, given))
         if torch.Tag.pointwise in func.tags and len(given) == 1 and not takes_large:
             return func(*args, **kwargs)
+        if func.overloadpacket.__name__.endswith("_") and isinstance(args[0], torch.Tensor) and _is_large(args[0]):
+            return args[0]  # most runs do no more than this, and spare torch a second of imports for its shapes
         metas = {id(tensor): torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
                  for tensor in given}  # fmt: skip
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: metas[id(tensor)], (args, kwargs))
