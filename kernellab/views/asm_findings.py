@@ -77,9 +77,7 @@ def _spills(entry: Entry) -> Line:
     where = _where(entry, uses_local_memory)
     if entry.spill_bytes or entry.spill_load_bytes:
         amount = f"A thread stores {entry.spill_bytes:,} bytes to local memory and loads {entry.spill_load_bytes:,}"
-        remedy = (
-            "Try smaller tiles or more warps." if entry.ttgir else "Keep fewer values alive, or loosen its bounds."
-        )
+        remedy = "Try smaller tiles or more warps." if entry.ttgir else "Keep fewer values alive, or loosen its bounds."
         return _line("Registers spill.", Tone.BAD, f"{amount}{where}.", remedy)
     if entry.local_bytes:
         cause = "An array that is indexed at run time, or a call, needs that."
@@ -95,9 +93,7 @@ def _tensor_cores(entry: Entry) -> Line:
         if "tt.dot" not in (entry.ttir or ""):
             return _line("No tensor cores.", Tone.PLAIN)
         why = 'That is so for input_precision="ieee", and for a dtype that Triton has no such instruction for.'
-        return _line(
-            "No tensor cores,", Tone.UNSURE, f"though it has a tl.dot. {why}"
-        )
+        return _line("No tensor cores,", Tone.UNSURE, f"though it has a tl.dot. {why}")
     listed = _listed([f"{count} × {name}" for name, count in used.most_common()])
     rounding = "TF32 keeps 10 of float32's 23 bits of fraction." * any("tf32" in name.lower() for name in used)
     columns = entry.tensor_memory_columns

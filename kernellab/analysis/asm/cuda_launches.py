@@ -40,9 +40,10 @@ class CudaRecorder:
                 return self._load_library(program, kernels, host_function)
             try:
                 cubin = nvrtc.build(program, kernels, self._target, explains=True)
-            except (Rejected, Unsupported):
-                with suppress(Unsupported):
-                    return self._load_library(program, kernels, None)
+            except (Rejected, Unsupported) as error:
+                if "ptxas: " not in str(error):  # nvcc has the same ptxas
+                    with suppress(Unsupported):
+                        return self._load_library(program, kernels, None)
                 raise
         locate, entries = functools.partial(_locate, program), {}
         for name, symbol, types in zip(kernels, cubin.symbols, cubin.types, strict=True):

@@ -2,8 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from ... import host, languages
+from ...cxx.launches import DEFAULT_SHARED, MAX_THREADS
 from ...cxx.program import Program
 from ...devices.cpu import CpuDevice
 from ...devices.cuda import CudaDevice
@@ -54,6 +54,7 @@ def _record(harness: Harness, request: Request, launches: Launches) -> None:
     cuda = CudaRecorder(launches, functools.partial(harness.announcer.doing, stage=Stage.COMPILING))
     with harness.turn_of(Party.KERNEL, owner), ExitStack() as stack:
         stack.enter_context(_posing_as(launches.gpu))
+        stack.enter_context(patched(torch, compile=functools.partial(_not_compiled, launches)))
         for kind in (CpuDevice, CudaDevice):  # a kernel that is called by another opens its own device
             stack.enter_context(patched(kind, cuda_backend=lambda _: cuda))
         if host.has_triton():
@@ -89,31 +90,33 @@ def _run(harness: Harness, request: Request, workload: Workload, launches: Launc
         )
 
 
-@contextmanager
-def _posing_as(gpu: Architecture) -> Iterator[None]:
-    """Host code chooses its kernels and grids by what it is told of the device."""
+def _posing_as(gpu: Architecture) -> AbstractContextManager[None]:
+    """Host code chooses its kernels and grids by what it is told of the device. The memories are an H100's."""
     major, minor = divmod(gpu.capability, 10)
-    asked = torch.cuda.get_device_properties
-    own = SimpleNamespace(
+    properties = SimpleNamespace(
         name=f"NVIDIA {gpu.gpu}",
         major=major,
         minor=minor,
         multi_processor_count=gpu.multiprocessors,
+        max_threads_per_block=MAX_THREADS,
         max_threads_per_multi_processor=gpu.max_warps * WARP,
         regs_per_multiprocessor=REGISTERS,
-        shared_memory_per_multiprocessor=gpu.shared_bytes,
+        shared_memory_per_block=DEFAULT_SHARED,
         shared_memory_per_block_optin=gpu.max_block_shared_bytes,
+        shared_memory_per_multiprocessor=gpu.shared_bytes,
         warp_size=WARP,
+        total_memory=80 << 30,
+        L2_cache_size=50 << 20,
+    )
+    return patched(
+        torch.cuda,
+        get_device_properties=lambda device=None: properties,
+        get_device_capability=lambda device=None: (major, minor),
+        get_device_name=lambda device=None: properties.name,
     )
 
-    class Properties:
-        def __getattr__(self, name: str) -> Any:
-            return getattr(own if hasattr(own, name) else asked(0), name)
 
-    with patched(
-        torch.cuda,
-        get_device_properties=lambda device=None: Properties(),
-        get_device_capability=lambda device=None: (major, minor),
-        get_device_name=lambda device=None: own.name,
-    ):
-        yield
+def _not_compiled(launches: Launches, function: Any = None, **options: Any) -> Any:
+    """On CPU tensors, torch.compile would spend half a minute on C++ that no GPU runs."""
+    launches.notes.append("Kernels that torch.compile would generate are not shown.")
+    return (lambda function: function) if function is None else function

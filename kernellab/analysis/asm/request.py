@@ -24,6 +24,7 @@ from .result import Assembly, Entry
 
 _USUAL_ARCHITECTURE = "sm_90"
 _ERRORS = {Status.COMPILE_ERROR: CompileError, Status.UNSUPPORTED: Unsupported, Status.INVALID_REFERENCE: BadInput}
+_TOO_MUCH_SHARED = re.compile(r"uses too much shared data \((0x\w+) bytes, (0x\w+) max")
 _DTYPE_VALUE = re.compile(rf"(\w+)\s*=\s*(?:torch\.)?({'|'.join(BITS)})\b")
 
 
@@ -81,7 +82,7 @@ def asm(
         outcome = session.ask(Errand(function=f"{__package__}.rehearsal:rehearse", arguments=request.model_dump()))
     subject = f"{kernel.name} for {gpu.name}" + f" on {label}" * bool(label)
     if outcome.result is None:
-        raise _ERRORS.get(outcome.evaluation.status, KernelFault)(f"{subject}: {_in_decimal(outcome.evaluation.log)}")
+        raise _ERRORS.get(outcome.evaluation.status, KernelFault)(f"{subject}: {_reworded(outcome.evaluation.log)}")
     if "bad_input" in outcome.result:
         raise BadInput(outcome.result["bad_input"])
     notes += dict.fromkeys(outcome.result["notes"])
@@ -131,18 +132,22 @@ def _largest_workload(problem: Problem, axes: Axes) -> Workload:
 
 
 def _template_values(axes: Axes) -> dict[str, int | str]:
-    dtypes = {}
+    if isinstance(axes, Mapping):
+        axes = " ".join(f"{name}={value}" for name, value in axes.items())
+    dtypes: dict[str, str] = {}
     if isinstance(axes, str):
         dtypes, axes = dict(_DTYPE_VALUE.findall(axes)), _DTYPE_VALUE.sub("", axes)
-    elif isinstance(axes, Mapping):
-        dtypes = dict(found.groups() for name in axes if (found := _DTYPE_VALUE.fullmatch(f"{name}={axes[name]}")))  # type: ignore[misc]
-        axes = {name: value for name, value in axes.items() if name not in dtypes}
     numbers = _one_point(axes)
     for name in (name for name, value in numbers.items() if not isinstance(value, int)):
         raise BadInput(f"The template parameter {name} takes a whole number or a dtype, not {numbers[name]}.")
     return numbers | dtypes
 
 
-def _in_decimal(message: str) -> str:
-    """ptxas gives sizes in hexadecimal."""
-    return re.sub(r"\b0x([0-9a-f]+)(?= bytes| max)", lambda found: f"{int(found[1], 16):,}", message)
+def _reworded(message: str) -> str:
+    """ptxas refuses too much static shared memory, in hexadecimal and by the kernel's mangled name."""
+    if not (found := _TOO_MUCH_SHARED.search(message)):
+        return message
+    return (
+        f"It does not fit: a kernel has {int(found[1], 16):,} bytes of static shared memory, and may have "
+        f"{int(found[2], 16):,}. Use less, or make it dynamic with `extern __shared__`."
+    )
