@@ -13,7 +13,7 @@ from .asm_findings import findings, percent
 from .blocks import Banner, Block, Line, Listing, Pair, Section, SideBySide, Table, Tone, Words, note
 
 _MAX_ENTRIES, _MAX_CONFIGS, _MAX_NAME, _MAX_LINE, _MAX_NOTE = 24, 40, 100, 160, 1000
-_UNFOLDED = 4
+_MAX_INSTRUCTIONS, _UNFOLDED = 2400, 4
 _TEXT_LINES, _TEXT_ENTRIES, _TEXT_WIDTH = 30, 3, 60
 
 
@@ -34,9 +34,10 @@ def text_page(subject: Assembly | Entry) -> Iterator[Block]:
 def fitted_html(subject: Assembly | Entry, room: int) -> str:
     """With as many lines of each listing as fit in `room` bytes of a saved notebook, beside the text."""
     room -= len(repr(subject).encode()) * 5 // 4
-    limit = 4000
-    while _saved_size(page := html.render(_page(subject, limit))) > room and limit:
-        limit = limit * 2 // 3
+    about = [list(_about(entry)) for entry in _entries(subject)[:_MAX_ENTRIES]]
+    limit = _MAX_INSTRUCTIONS // len(about)
+    while (size := _saved_size(page := html.render(_page(subject, about, limit)))) > room and limit:
+        limit = int(limit * min(0.8, room / size))
     return page
 
 
@@ -45,13 +46,13 @@ def _saved_size(page: str) -> int:
     return len(page.encode()) + page.count('"') + page.count("\\") + 14 * page.count("\n")
 
 
-def _page(subject: Assembly | Entry, limit: int) -> Iterator[Block]:
+def _page(subject: Assembly | Entry, about: Sequence[list[Block]], limit: int) -> Iterator[Block]:
     entries = _entries(subject)[:_MAX_ENTRIES]
     yield Banner(_headline(subject))
     yield _figures(entries)
     yield from _notes(subject)
-    for entry in entries:
-        blocks = [*_about(entry), *(_listings(entry, limit) if limit else [note("Display this entry alone for more.")])]
+    for entry, words in zip(entries, about, strict=True):
+        blocks = [*words, *(_listings(entry, limit) if limit else [note("Display this entry alone for more.")])]
         if len(entries) == 1:
             yield from blocks
         else:

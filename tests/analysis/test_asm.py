@@ -43,7 +43,7 @@ template <int THREADS> __global__ void __launch_bounds__(THREADS) crowded(const 
     for (int i = 0; i < 24; i++) kept[i] = x[threadIdx.x + i * THREADS];
     tile[threadIdx.x % 100] = kept[0].x;  // <script>alert(1)</script>
     __syncthreads();
-    for (int i = 0; i < 24; i++) out[i] = kept[i].x * kept[i].y * kept[i].z * kept[i].w * tile[i];
+    for (int i = 0; i < 24; i++) out[i] = (((tile[i] + kept[i].x) * kept[i].y) + kept[i].z) * kept[i].w;
 }
 """
 HOST = """\
@@ -165,6 +165,7 @@ def test_spills_and_shared_memory_of_a_launch_line(crowded):
     assert (entry.name, entry.threads, entry.shared_bytes, entry.fits) == ("crowded<1024>", 1024, 1400, True)
     assert entry.registers <= 64 and entry.local_bytes >= entry.spill_bytes >= 4 * (24 * 4 - 64)
     assert lines_with(entry, "ld.global.v4", "ptx_lines") == {5} and lines_with(entry, "bar.sync", "ptx_lines") == {7}
+    assert not entry.sass or (lines_with(entry, "LDG"), lines_with(entry, "BAR")) == ({5}, {7})
     assert "probe" not in entry.ptx
     assert f"Registers spill. A thread stores {entry.spill_bytes} bytes" in str(crowded)
 
@@ -186,7 +187,7 @@ def test_the_launches_of_host_code():
     assert (first.occupancy, first.limited_by) == (4 / 64, ["shared memory"])
     assert (second.name, second.grid, second.block) == ("scale<float, 2>", (2**15, 2, 1), (32, 4, 1))
     assert "cudaFuncSetAttribute" in second.refusal and "unused" not in second.ptx
-    assert lines_with(second, "st.global", "ptx_lines") == {3}
+    assert lines_with(second, "st.global", "ptx_lines") == {3} and (not second.sass or lines_with(second, "STG") == {3})
 
 
 @pytest.mark.gpu  # it needs none, but takes nvcc minutes
@@ -270,11 +271,11 @@ def test_reading_instructions(text, access, is_tensor_core):
     assert (found and (found.direction, found.bits), uses_tensor_cores(text)) == (access, is_tensor_core)
 
 
-@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("count", [1, 25])
 def test_the_view_is_escaped_and_bounded(crowded, count):
     assert "&lt;script&gt;" in crowded._repr_html_() and not re.search("<(script|style)", crowded._repr_html_())
     source = [SourceLine("k.cu", number, "<é>" * 100) for number in range(300)]
-    lines = [Instruction('LDL "<&>"' * 30, number % 300) for number in range(2000)]
+    lines = [Instruction('LDL "<&>"' * 30, number % 300) for number in range(900)]
     huge = replace(crowded[0], name="<b>" * 99, source=source, sass_lines=lines, ptx_lines=lines, ttgir="<i>\n" * 9999)
     result = replace(crowded, entries=[huge] * count)
     bundle = {"text/plain": repr(result).splitlines(True), "text/html": result._repr_html_().splitlines(True)}

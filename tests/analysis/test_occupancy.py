@@ -88,16 +88,8 @@ def test_every_architecture_agrees_with_nvidias_calculator(tmp_path):
     command = ["g++", "-w", f"-I{folders[0]}", "-x", "c++", "-", "-o", tmp_path / "calculator"]
     subprocess.run(command, input=CALCULATOR, text=True, check=True)
     assert PUBLISHED.keys() == ARCHITECTURES.keys()
-    shared = [
-        0,
-        1,
-        2049,
-        4900,
-        7 * KB + 129,
-        20_000,
-        48 * KB,
-        *(k * KB + b for k in (64, 99, 163, 227) for b in (0, 1)),
-    ]
+    shared = [0, 1, 2049, 4900, 7 * KB + 129, 20_000, 48 * KB]
+    shared += [most * KB + over for most in (64, 99, 163, 227) for over in (0, 1)]
     threads, registers = [1, 32, 33, 96, 128, 160, 416, 800, 1024, 1025], [0, 24, 33, 41, 64, 65, 73, 129, 168, 255]
     cases = [
         Residency(*case) for case in itertools.product(ARCHITECTURES.values(), threads, registers, shared, [0, 3, 16])
@@ -113,7 +105,10 @@ def test_every_architecture_agrees_with_nvidias_calculator(tmp_path):
     for case, line in zip(cases, printed.splitlines(), strict=True):
         limits = case.limits
         blocks = min(limits.values())
-        assert f"{blocks} {sum(bits[each] for each in limits if limits[each] == blocks)}" == line, case
+        ours, (theirs, causes) = sum(bits[each] for each in limits if limits[each] == blocks), map(int, line.split())
+        if ours == bits[Resource.BARRIERS]:  # it also names what was the limit before it looked at barriers
+            causes &= ours
+        assert (blocks, ours) == (theirs, causes), case
 
 
 def test_the_advice_is_the_least_cut_that_fits_one_more_block():

@@ -1,5 +1,6 @@
 """One kernel's PTX and SASS, and the line of source that each instruction came from."""
 
+import functools
 import re
 import shutil
 import tempfile
@@ -21,9 +22,8 @@ Place = tuple[str, int]
 _FUNCTION = re.compile(r"^(?:\.\w+\s+)*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^;{]*\{", re.M)
 _LOC = re.compile(r"\.loc\s+(\d+) (\d+) (\d+)(?:.*inlined_at (\d+) (\d+) (\d+))?")
 _CALLER_IN_COMMENT = re.compile(r"@\[ (\S+):(\d+):\d+")
-_SASS_PLACE = re.compile(r'"([^"]*)", line (\d+)')
+_LINE_OF_PTX = re.compile(r'//## File "\.nv_debug_ptx_txt[^"]*", line (\d+)')
 _SASS_INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s*(.*?)\s*;")
-_PTX_IN_CUBIN = ".nv_debug_ptx_txt"
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,24 @@ class Ptx:
             lines += [(text, self.places[first + at]) for at, text in _statements(ptx[spans[name]])]
         for span in reversed([span for name, span in spans.items() if name not in reached]):
             ptx = ptx[: span.start] + ptx[span.stop :]
-        return Listing(ptx, lines)
+        return Listing(re.sub(r"(?m)^\s*// \.(globl|weak).*\n", "", ptx), lines)
 
     def _places(self) -> Iterator[Place | None]:
         """Inlined code belongs to the innermost line that is the user's."""
         by_name = {Path(path).name: path for path in self._files.values()}
         resolved: dict[tuple[str, ...], Place | None] = {}
-        place = None
+        place, is_inline_asm = None, False
         for line in self._binary.ptx.split("\n"):
-            if found := _LOC.search(line):
+            if "inline asm" in line:  # within it, Triton 3.8 counts the lines of the asm as lines of the source
+                is_inline_asm = "// begin" in line
+            elif not is_inline_asm and (found := _LOC.search(line)):
                 # Triton 3.6 names the callers only in a comment.
                 callers = [(by_name.get(name, ""), int(at)) for name, at in _CALLER_IN_COMMENT.findall(line)]
-                own = _users(self._binary, [(self._files.get(found[1], ""), int(found[2])), *callers])
-                place = resolved[found.groups()[:3]] = own or resolved.get(found.groups()[3:])
+                frames = [(self._files.get(found[1], ""), int(found[2])), *callers]
+                if found[4]:
+                    frames.append(resolved.get(found.groups()[3:]) or (self._files.get(found[4], ""), int(found[5])))
+                place = next((frame for frame in frames if frame[1] and self._binary.locate(*frame)), None)
+                resolved[found.groups()[:3]] = place
             elif re.match(r"\S.*\.(entry|func)\b|\.func\b", line):
                 place = None
             yield place
@@ -96,6 +101,7 @@ def _statements(function: str) -> Iterator[tuple[int, str]]:
 
 
 def sass(binary: Binary, ptx: Ptx) -> Listing:
+    """Its lines are found through the PTX, which knows more of them than the cubin's own table."""
     whole = _disassembled(binary.cubin)
     sections = re.split(r"(?m)^//-{5,} \.text\.(\S+) +-+$", whole)
     own = dict(zip(sections[1::2], sections[2::2], strict=True)).get(binary.symbol)
@@ -103,22 +109,16 @@ def sass(binary: Binary, ptx: Ptx) -> Listing:
         raise Unsupported(f"There is no SASS: nvdisasm does not list {binary.symbol}.")
     kept: list[str] = []
     lines: list[tuple[str, Place | None]] = []
-    frames: list[Place] = []
-    in_ptx, is_new = 0, True
+    place = None
     for line in own.split("\n"):
-        if line.lstrip().startswith("//##"):
-            named = [(file, int(number)) for file, number in _SASS_PLACE.findall(line)]
-            if named and named[0][0].startswith(_PTX_IN_CUBIN):
-                in_ptx = named[0][1]
-            else:
-                frames, is_new = (named if is_new else frames + named), False
+        if found := _LINE_OF_PTX.search(line):
+            place = ptx.places.get(int(found[1]))
         elif found := _SASS_INSTRUCTION.match(line):
-            is_new = True
             kept.append(line.strip())
-            lines.append((" ".join(found[1].split()), _users(binary, frames) or ptx.places.get(in_ptx)))
+            lines.append((" ".join(found[1].split()), place))
         elif re.fullmatch(r"(?!\.text\.)\S+:", line):
             if line.startswith("$"):  # a subroutine. Those for division and the like have no lines of their own
-                frames, in_ptx = [], 0
+                place = None
             kept.append(line)
             lines += [(line.rpartition("$")[2], None)] * (line != f"{binary.symbol}:")
     return Listing("\n".join(kept) + "\n", _without_padding(lines))
@@ -132,15 +132,11 @@ def _without_padding(lines: list[tuple[str, Place | None]]) -> list[tuple[str, P
     return lines[:-2] if is_trap else lines
 
 
-def _users(binary: Binary, frames: list[Place]) -> Place | None:
-    return next((frame for frame in frames if frame[1] and binary.locate(*frame)), None)
-
-
 def _disassembled(cubin: bytes) -> str:
     complaint = "nvdisasm is not installed. It comes with Triton, and with the CUDA toolkit."
     for tool in _disassemblers():
         try:
-            folder = cached("sass", [tool, cubin.hex()], lambda draft: _disassemble(tool, cubin, draft), ["sass"])  # noqa: B023
+            folder = cached("nvdisasm", [tool, cubin.hex()], functools.partial(_disassemble, tool, cubin), ["sass"])
             return (folder / "sass").read_text(encoding="utf-8")
         except (Unsupported, OSError) as error:
             complaint = f"{tool} failed: {error}"
@@ -150,7 +146,7 @@ def _disassembled(cubin: bytes) -> str:
 def _disassemble(tool: str, cubin: bytes, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as aside:
         Path(aside, "cubin").write_bytes(cubin)
-        done = run_tool([tool, "--print-code", "-gi", "-gp", "-ndf", "cubin"], Path(aside))
+        done = run_tool([tool, "--print-code", "--print-line-info-ptx", "--no-dataflow", "cubin"], Path(aside))
     if done.returncode or ".text." not in done.stdout:
         raise Unsupported(done.stdout.strip()[-300:])
     (folder / "sass").write_text(done.stdout, encoding="utf-8")

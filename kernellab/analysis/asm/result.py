@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, overload
 
 from ...cxx.launches import Triple
@@ -95,7 +96,7 @@ class Entry(Displayed):
     def residency(self) -> Residency:
         return Residency(ARCHITECTURES[self.arch], self.threads, self.registers, self.shared_bytes, self.barriers)
 
-    @property
+    @cached_property
     def instructions(self) -> list[Instruction]:
         """The SASS, or failing that the PTX, without labels."""
         return [each for each in self.sass_lines or self.ptx_lines if not each.text.endswith(":")]
