@@ -163,7 +163,7 @@ def _pair(pair: Pair) -> str:
     output = "\n".join(map(_words, pair.output))
     if pair.summary:
         output = f'<details><summary style="cursor:pointer">{_words(pair.summary)}</summary>{output}</details>'
-    cells = [(4, _words(Words(pair.number, Tone.QUIET))), (46, _words(pair.source)), (48, output)]
+    cells = [(4, _words(Words(pair.number, Tone.QUIET))), (51, _words(pair.source)), (44, output)]
     drawn = "".join(
         f'<div style="display:inline-block;vertical-align:top;width:{width - 1}%;margin-right:1%">{content}</div>'
         for width, content in cells

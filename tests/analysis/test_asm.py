@@ -1,13 +1,14 @@
 """`asm`, from a kernel to its entries and their view."""
 
 import json
+import os
 import re
 from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from support import ADD, CUDA_ADD, TRITON_ADD, by_hand, kernel, needs_triton, problem
+from support import CUDA_ADD, TRITON_ADD, by_hand, kernel, needs_triton, problem
 
 import kernellab as kl
 from kernellab.analysis.architectures import ARCHITECTURES
@@ -137,7 +138,7 @@ def test_autotuning_and_tensor_cores():
     tuned = kernel(MATMUL, kl.load_problem("matmul"))
     (first,) = kl.asm(tuned, "sm_90")
     assert "configuration 2 of 3: K=32" in str(first) and "Configuration 1 cannot run" in str(first)
-    assert re.search(r"Tensor cores are used: \d+ × HGMMA", str(first))
+    assert re.search(r"Tensor cores are used: \d+ × HGMMA\S*, on line 8\.", str(first))
     (third,) = kl.asm(tuned, "sm_100", config=3)
     assert third.tuning.shown == 3 and third.tensor_memory_columns == 64 and "UTCHMMA" in str(third)
     with pytest.raises(BadInput, match="no configuration 4: product has 3"):
@@ -186,11 +187,12 @@ def test_the_launches_of_host_code():
     assert (first.name, first.grid, first.launches, first.shared_bytes) == ("scale<float, 1>", (216, 1, 1), 3, 70000)
     assert (first.occupancy, first.limited_by) == (4 / 64, ["shared memory"])
     assert (second.name, second.grid, second.block) == ("scale<float, 2>", (2**15, 2, 1), (32, 4, 1))
+    assert max(line.number for line in first.source) == 4
     assert "cudaFuncSetAttribute" in second.refusal and "unused" not in second.ptx
     assert lines_with(second, "st.global", "ptx_lines") == {3} and (not second.sass or lines_with(second, "STG") == {3})
 
 
-@pytest.mark.gpu  # it needs none, but takes nvcc minutes
+@pytest.mark.skipif(not os.environ.get("KERNELLAB_SLOW_TESTS"), reason="nvcc takes minutes over torch's headers")
 def test_the_launches_of_a_torch_extension():
     (entry,) = kl.asm(kernel(EXTENSION, problem(axes="N=2**30")), "sm_90", build_timeout=900)
     assert (entry.name, entry.grid, entry.occupancy, entry.limited_by) == (
@@ -284,7 +286,7 @@ def test_the_view_is_escaped_and_bounded(crowded, count):
 
 
 def test_the_magic_shows_once(shell):
-    shell("%%definition add N=100" + ADD, "%%kernel plain\n" + CUDA_ADD)
+    shell.names["plain"] = kernel(CUDA_ADD)
     for line in ("%asm plain N=4096 --arch sm_80  # an A100", "entries = %asm plain --arch sm_80 N=4096"):
         (shown,) = shell(line).shown
         assert "for sm_80 (A100) on N=4096" in shown["text/plain"] and "kl-beside" in shown["text/html"]

@@ -75,7 +75,7 @@ class Launches:
 def _entry(launch: Launch, gpu: Architecture) -> Entry:
     binary, usage, notes = launch.binary, launch.binary.usage, []
     ptx = Ptx(binary)
-    virtual, native = ptx.listing(), None
+    virtual, native = ptx.listing, None
     try:
         native = sass(binary, ptx)
     except Unsupported as reason:

@@ -14,6 +14,7 @@ from ...cxx.cache import cached
 from ...cxx.diagnostics import run_tool
 from ...errors import Unsupported
 from ...nvidia.toolkit import find_nvcc
+from .instructions import uses_tensor_cores
 from .ptxas import Binary
 
 Place = tuple[str, int]
@@ -39,6 +40,7 @@ class Ptx:
         self.places = dict(enumerate(self._places(), 1))
         """By line of the module's PTX."""
 
+    @functools.cached_property
     def listing(self) -> Listing:
         """The kernel and the functions that it calls. The text keeps the module's declarations too."""
         ptx, symbol = self._binary.ptx, self._binary.symbol
@@ -72,7 +74,7 @@ class Ptx:
                     frames.append(resolved.get(found.groups()[3:]) or (self._files.get(found[4], ""), int(found[5])))
                 place = next((frame for frame in frames if frame[1] and self._binary.locate(*frame)), None)
                 resolved[found.groups()[:3]] = place
-            elif re.match(r"\S.*\.(entry|func)\b|\.func\b", line):
+            elif not is_inline_asm and line == "}":
                 place = None
             yield place
 
@@ -109,13 +111,17 @@ def sass(binary: Binary, ptx: Ptx) -> Listing:
         raise Unsupported(f"There is no SASS: nvdisasm does not list {binary.symbol}.")
     kept: list[str] = []
     lines: list[tuple[str, Place | None]] = []
-    place = None
+    products = [place for text, place in ptx.listing.lines if uses_tensor_cores(text)]
+    place, product = None, next(iter(products), None)
     for line in own.split("\n"):
         if found := _LINE_OF_PTX.search(line):
             place = ptx.places.get(int(found[1]))
+            product = place if place in products else product
         elif found := _SASS_INSTRUCTION.match(line):
             kept.append(line.strip())
-            lines.append((" ".join(found[1].split()), place))
+            text = " ".join(found[1].split())
+            # ptxas gives wgmma's instructions no line, so they would take that of whatever it has put before them.
+            lines.append((text, product if uses_tensor_cores(text) else place))
         elif re.fullmatch(r"(?!\.text\.)\S+:", line):
             if line.startswith("$"):  # a subroutine. Those for division and the like have no lines of their own
                 place = None

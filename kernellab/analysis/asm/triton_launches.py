@@ -142,7 +142,9 @@ def _make_cubin_with_log(backend: Any, make_cubin: Any, ptx: str, metadata: dict
         with redirect_stdout(io.StringIO()) as printed:
             cubin = make_cubin(backend, ptx, metadata, *rest)
     except PTXASError as error:
-        reasons = dict.fromkeys(re.findall(r"(?:error|fatal) *: (?!Ptx assembly aborted)(.*)", str(error)))
+        reasons = dict.fromkeys(
+            re.findall(r"(?m)^ptxas .*?(?:error|fatal) *: (?!Ptx assembly aborted)(.*)", str(error))
+        )
         raise _PtxasRefusal(f"ptxas refuses {metadata['name']}: {'; '.join(list(reasons)[:3]) or error}") from None
     metadata["ptxas_log"] = printed.getvalue()
     return cubin
