@@ -1,6 +1,7 @@
 """One kernel's PTX and SASS, and the line of source that each instruction came from."""
 
 import functools
+import os
 import re
 import shutil
 import tempfile
@@ -162,10 +163,10 @@ def _disassemblers() -> list[str]:
     """An older one may not read what a newer compiler made."""
     found: list[str | Path | None] = []
     if host.has_triton():
-        from triton import knobs
+        import triton
 
-        with suppress(RuntimeError, OSError):
-            found.append(knobs.nvidia.nvdisasm.path)
+        # Asking triton.knobs would start the tool once more, which takes as long as the disassembly.
+        found += [os.environ.get("TRITON_NVDISASM_PATH"), Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"]
     with suppress(Unsupported):
         found.append(find_nvcc().path.with_name("nvdisasm"))
     return list(dict.fromkeys(filter(None, (shutil.which(each) for each in [*found, "nvdisasm"] if each))))
