@@ -32,9 +32,10 @@ class GpuBackend:
             return self._load_library(program, kernels, host_function)
         try:
             cubin = nvrtc.build(program, kernels, self.gpu.architecture)
-        except (Rejected, Unsupported):
-            with suppress(Unsupported):  # nvcc takes host code and any header, so its word is the last
-                return self._load_library(program, kernels, None)
+        except (Rejected, Unsupported) as error:
+            if nvrtc.may_suit_nvcc(error):
+                with suppress(Unsupported):
+                    return self._load_library(program, kernels, None)
             raise
         entries = map(self._kernel, self.gpu.load(cubin.code, cubin.symbols), cubin.types)
         return Loaded(dict(zip(kernels, entries, strict=True)), None)

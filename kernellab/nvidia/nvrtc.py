@@ -48,6 +48,11 @@ def understands(program: Program) -> bool:
     return flags_fit and program.units == [program.entry]
 
 
+def may_suit_nvcc(failure: Exception) -> bool:
+    """nvcc takes host code and any header, so its word is the last. But it has the same ptxas."""
+    return "ptxas: " not in str(failure)
+
+
 def build(program: Program, kernels: Sequence[str], architecture: str, explains: bool = False) -> Cubin:
     """One that `explains` has line information, its PTX, and ptxas's log."""
     key = [program.key, kernels, architecture, explains, version(), header_folders(), _prelude(), _HEADERS]

@@ -41,7 +41,7 @@ class CudaRecorder:
             try:
                 cubin = nvrtc.build(program, kernels, self._target, explains=True)
             except (Rejected, Unsupported) as error:
-                if "ptxas: " not in str(error):  # nvcc has the same ptxas
+                if nvrtc.may_suit_nvcc(error):
                     with suppress(Unsupported):
                         return self._load_library(program, kernels, None)
                 raise
