@@ -19,6 +19,7 @@ _HOMES = {
     "allocate_outputs": "tensors.outputs",
     "asm": "analysis.asm.request",
     "bench": "run.bench",
+    "cost": "run.bench",
     "cuda_stand_in": "devices.cpu",
     "definition": "languages.cells",
     "gen_inputs": "tensors.inputs",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from .problems import load_problem as load_problem
     from .report.write import write_report as write_report
     from .run.bench import bench as bench
+    from .run.bench import cost as cost
     from .run.call import time_call as time_call
     from .run.results import Results as Results
     from .spec.definition import Definition as Definition

@@ -5,6 +5,7 @@ import re
 from typing import Any, NoReturn, get_args
 
 from .analysis.architectures import ARCHITECTURES
+from .analysis.gpus import TARGETS
 from .errors import BadInput, choices
 from .measure.plan import DEFAULT_BUDGET
 from .run.session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT
@@ -41,6 +42,7 @@ def add_bench_options(parser: argparse.ArgumentParser, baseline: str) -> None:
     add("--samples", type=int, metavar="N", help="take exactly this many samples")
     add("--warmup", type=int, metavar="N", help="make exactly this many untimed calls first")
     add("--cache", choices=("warm", "cold"), help="default: cold on a GPU, warm on a CPU")
+    add("--target", type=str.lower, choices=list(TARGETS), help="add this GPU's lower bound, from its published peaks")
 
 
 def add_asm_options(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +62,7 @@ def add_asm_options(parser: argparse.ArgumentParser) -> None:
 
 def bench_settings(options: argparse.Namespace) -> dict[str, Any]:
     """Those of the shared options that were given, as arguments of `bench`. The baseline is the caller's to look up."""
-    names = ("device", "timeout", "build_timeout", "seed", "all_workloads", "rules", *TIMING_OPTIONS)
+    names = ("device", "timeout", "build_timeout", "seed", "all_workloads", "rules", "target", *TIMING_OPTIONS)
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
 
 

@@ -69,6 +69,11 @@ def note_traffic(loaded: int, stored: int) -> None:
         _collectors[-1].traffic.append((loaded, stored))
 
 
+def launch_traffic() -> list[tuple[int, int]]:
+    """What has been noted so far, in a list that goes on growing."""
+    return _collectors[-1].traffic if _collectors else []
+
+
 def observe(findings: Iterable[Finding], accesses: Iterable[AccessCount]) -> None:
     """In a direct call nobody collects, and findings become Python warnings."""
     for finding in findings:

@@ -29,12 +29,18 @@ class Device(ABC):
     default_cache: Literal["warm", "cold"]
     overhead_ms: float
     """About the time of a launch that does nothing."""
+    emulates = False
+    """Whether Triton and CUDA run through the emulators, which count their traffic."""
 
     @abstractmethod
     def hardware(self) -> str: ...
 
     @abstractmethod
     def available_memory(self) -> int: ...
+
+    @abstractmethod
+    def cache_bytes(self) -> int:
+        """The size of its largest cache."""
 
     @abstractmethod
     def stopwatch(self, cache: str) -> Stopwatch:

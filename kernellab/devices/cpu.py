@@ -27,12 +27,16 @@ class CpuDevice(Device):
     torch_device = torch.device("cpu")
     default_cache = "warm"
     overhead_ms = 0.005
+    emulates = True
 
     def hardware(self) -> str:
         return f"CPU: {host.cpu_name()}, {plural(torch.get_num_threads(), 'thread')}"
 
     def available_memory(self) -> int:
         return host.available_memory()
+
+    def cache_bytes(self) -> int:
+        return host.largest_cache_bytes()
 
     def stopwatch(self, cache: str) -> Stopwatch:
         if cache == "warm":
@@ -46,7 +50,7 @@ class CpuDevice(Device):
 
     @cached_property
     def _twice_the_cache(self) -> torch.Tensor:
-        return torch.zeros(2 * host.largest_cache_bytes(), dtype=torch.uint8, device="cpu")
+        return torch.zeros(2 * self.cache_bytes(), dtype=torch.uint8, device="cpu")
 
     def monitor(self) -> Callable[[], Iterable[str]]:
         began, throttled, waited = perf_counter_ns(), host.throttled_seconds(), host.seconds_waiting_for_core()

@@ -38,6 +38,9 @@ class CudaDevice(Device):
     def available_memory(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]
 
+    def cache_bytes(self) -> int:
+        return int(torch.cuda.get_device_properties(self.torch_device).L2_cache_size)
+
     def stopwatch(self, cache: str) -> Stopwatch:
         return _EventStopwatch(self._flush_cache if cache == "cold" else lambda: None)
 
@@ -105,8 +108,7 @@ class CudaDevice(Device):
 
     @cached_property
     def _twice_the_cache(self) -> torch.Tensor:
-        size = torch.cuda.get_device_properties(self.torch_device).L2_cache_size
-        return torch.empty(2 * size, dtype=torch.uint8, device=self.torch_device)
+        return torch.empty(2 * self.cache_bytes(), dtype=torch.uint8, device=self.torch_device)
 
     def _flush_cache(self) -> None:
         self._twice_the_cache.zero_()

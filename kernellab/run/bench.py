@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from .. import languages
+from ..analysis.gpus import target_named
 from ..errors import BadInput, KernelLabError, choices, plural
 from ..languages.kernel import Kernel
 from ..languages.python import neighbours, reference_solution
@@ -20,10 +21,11 @@ from ..spec.problem import Problem, blaming, check_blobs, check_workload, descri
 from ..spec.recipe import BenchSettings, Recipe
 from ..spec.solution import Solution
 from ..spec.sweep import Axes
-from ..spec.trace import Evaluation, Finding, Rules, Status, Trace
+from ..spec.trace import Evaluation, Finding, Forecast, Rules, Status, Trace
 from ..spec.workload import Workload
 from .activity import Activity, Party, Stage
 from .failure import Failure, load_failure
+from .light import Light
 from .messages import Ready, Task
 from .results import Results
 from .session import DEFAULT_BUILD_TIMEOUT, DEFAULT_TIMEOUT, Session
@@ -33,6 +35,7 @@ from .worker import keep_worker_ready
 # The inputs, the copy that a call gets, the next round's, and the outputs of kernel, baseline and reference.
 _COPIES_IN_MEMORY = 4
 _NOT_TINY_BYTES = 4096
+_MOST_FORECASTS = 32
 
 
 def bench(
@@ -49,6 +52,7 @@ def bench(
     samples: int | None = None,
     warmup: int | None = None,
     cache: Literal["warm", "cold"] | None = None,
+    target: str | None = None,
     progress: Callable[[Results], None] | None = None,
 ) -> Results:
     """Check kernels of one problem against its reference, then time those that are right, in a worker process.
@@ -63,6 +67,7 @@ def bench(
     budget: the seconds to sample each kernel on each workload, unless its interval is tight sooner.
     samples, warmup: fixed numbers of timed and untimed calls.
     cache: "warm" or "cold". By default cold on a GPU, and warm on a CPU.
+    target: a GPU, such as "h100", whose lower bound is added to the results.
     progress: called with the results so far, at the start and after each trace.
 
     An interrupt ends the run, and the results so far are returned with `interrupted` set.
@@ -74,13 +79,14 @@ def bench(
     _check_before_running(problem, [*solutions, *filter(None, [against])], timeout, build_timeout, seed)
     if rules not in get_args(Rules):
         raise BadInput(f"unknown rules {rules!r}. {choices(str(rules), get_args(Rules))}")
+    peaks = None if target is None else target_named(target)
     seed = secrets.randbelow(2**31) if seed is None else seed
     plan = Plan(budget, samples, warmup, cache)
     new_session = functools.partial(
         Session, problem, device and str(device), seed, timeout, build_timeout, rules=rules, plan=plan
     )
     settings = {"device": device and str(device), "seed": seed, "rules": rules, **vars(plan)}
-    settings |= {"timeout": timeout, "build_timeout": build_timeout}
+    settings |= {"timeout": timeout, "build_timeout": build_timeout, "target": target}
     recipe = Recipe(
         definition=problem.definition,
         solutions=solutions,
@@ -93,20 +99,37 @@ def bench(
     try:
         with new_session() as session:
             run = _Run(session, session.start(), problem, results.notes, probes=rules == "strict")
-            workloads = run.choose_workloads(all_workloads)
+            workloads, light = run.choose_workloads(all_workloads), Light(session, problem, peaks)
             results._input_files = input_files(workloads, problem.blob_roots)
             results.planned = len(workloads) * len(solutions)
             if progress:
                 progress(results)
             for workload in workloads:
                 for trace in run.traces(workload, solutions, against):
-                    results.traces.append(trace)
+                    assert trace.evaluation is not None
+                    evaluated = light.added_to(trace.evaluation, workload)
+                    results.traces.append(trace.model_copy(update={"evaluation": evaluated}))
                     if progress:
                         progress(results)
+            if peaks:
+                results.forecasts = light.forecasts(run.not_run(workloads)[:_MOST_FORECASTS])
     except KeyboardInterrupt:
         results.interrupted = True
     keep_worker_ready()
     return results
+
+
+def cost(problem: Problem, axes: Axes | None = None, target: str | None = None) -> list[Forecast]:
+    """Each workload's FLOPs and least bytes, and with a `target` such as "h100" its lower bound on that GPU.
+
+    The reference is traced on shapes alone, in a worker process. Nothing is allocated, so any size will do.
+    """
+    if not isinstance(problem, Problem):
+        raise BadInput(f"cost takes a problem made by definition() or load_problem(), not {problem!r:.60}")
+    problem = problem if axes is None and problem.workloads else _swept(problem, axes)
+    peaks = None if target is None else target_named(target)
+    with Session(problem, "cpu", leave_spare=True) as session:
+        return Light(session, problem, peaks).forecasts(problem.workloads)
 
 
 def _replay(new_session: Callable[[], Session], solutions: Sequence[Solution], trace: Trace) -> Failure:
@@ -137,6 +160,10 @@ class _Run:
         if all(self._too_large(workload) for workload in workloads):
             raise BadInput(self._too_large(workloads[0]))
         return workloads
+
+    def not_run(self, chosen: Sequence[Workload]) -> list[Workload]:
+        ran = {id(workload) for workload in chosen if not self._too_large(workload)}
+        return [workload for workload in self._problem.workloads if id(workload) not in ran]
 
     def traces(self, workload: Workload, solutions: Sequence[Solution], baseline: Solution | None) -> Iterator[Trace]:
         # The baseline is checked first, as a speed-up over a wrong kernel would mean nothing.

@@ -15,7 +15,7 @@ from ..devices import open_device
 from ..errors import BadInput
 from .activity import Announcer
 from .evaluate import Evaluator
-from .messages import Errand, Job, Load, Ready, Refused, Surroundings, Task, decode, encode
+from .messages import Count, Errand, Job, Load, Ready, Refused, Surroundings, Task, decode, encode
 
 with suppress(ImportError):
     import triton.compiler.code_generator  # noqa: F401 (so that no worker has to)
@@ -59,7 +59,7 @@ def main(channel: int, output: int, board: int, *, is_spare: bool) -> None:
         connection.send_bytes(encode(ready))
         while True:
             request = decode(connection.recv_bytes())
-            assert isinstance(request, Load | Task | Errand)
+            assert isinstance(request, Load | Task | Count | Errand)
             connection.send_bytes(encode(evaluator.answer(request)))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import languages
+from ..analysis.ceiling import Ceilings
 from ..cxx.observations import Observations, collecting
 from ..devices.base import Device
 from ..errors import CompileError, RewardHack, StrayWrite, Unsupported
@@ -17,9 +18,10 @@ from ..spec.solution import Solution
 from ..spec.trace import Evaluation, Finding, Status
 from .activity import Activity, Announcer, Party, Stage
 from .compile_clock import announce_torch_builds, announce_triton_builds
+from .costing import count_cost
 from .failure import save_failure
 from .harness import Harness, Subject
-from .messages import Errand, Job, Load, Outcome, Task
+from .messages import Count, Errand, Job, Load, Outcome, Task
 from .race import Race
 from .trial import Failed, Trial
 from .verdicts import evaluation, status_of_failure
@@ -37,8 +39,9 @@ class Evaluator:
         announce_triton_builds(announcer)
         torch.backends.cudnn.allow_tf32 = False  # convolutions default to it, and a reference must be exact
         self._harness = Harness(job, device, announcer, output)
+        self._ceilings = Ceilings(device)
 
-    def answer(self, request: Load | Task | Errand) -> Outcome:
+    def answer(self, request: Load | Task | Count | Errand) -> Outcome:
         self._observed = Observations()
         try:
             if isinstance(request, Load):
@@ -48,7 +51,10 @@ class Evaluator:
                 result = pkgutil.resolve_name(request.function)(self._harness, **request.arguments)
                 return Outcome(evaluation=evaluation(Status.PASSED, self.environment), result=result)
             with collecting(Observations()):  # what is seen in a baseline is not the kernel's
-                outcome = Outcome(evaluation=self._evaluate(request))
+                if isinstance(request, Count):
+                    outcome = self._count(request)
+                else:
+                    outcome = Outcome(evaluation=self._evaluate(request))
         except BaseException as error:  # a kernel may call exit()
             outcome = self._failure(error)
         self._announcer.announce(Activity(Party.KERNELLAB))
@@ -79,9 +85,17 @@ class Evaluator:
                 save_failure(task.save_failure_to, failed.answer.inputs, verdict.got, expected)
             fields |= {"message": verdict.message, "correctness": verdict.correctness, "mismatches": verdict.mismatches}
             return evaluation(verdict.status, self.environment, tolerances=verdict.tolerances, **fields)
-        fields["tolerances"] = list(trial.tolerances.values())
+        fields |= {"tolerances": list(trial.tolerances.values()), "traffic": trial.traffic(task.solution)}
         fields |= {"correctness": trial.correctness, "findings": [*trial.findings, *self._idleness(task)]}
         return evaluation(Status.PASSED, self.environment, performance=performance, notes=notes, **fields)
+
+    def _count(self, request: Count) -> Outcome:
+        built = self._load(self._reference, Party.REFERENCE)
+        reference = Subject(self._reference.name, Party.REFERENCE, built, _owner(self._reference))
+        cost = count_cost(self._harness, reference, request.workload, request.allocates)
+        cache = self._job.plan.cache or self._device.default_cache
+        ceiling = self._ceilings.over(cost, cache) if request.allocates else None
+        return Outcome(evaluation=evaluation(Status.PASSED, self.environment, cost=cost), ceiling=ceiling)
 
     def _idleness(self, task: Task) -> list[Finding]:
         claimed = [_LAUNCHING[each] for each in task.solution.spec.languages if each in _LAUNCHING]

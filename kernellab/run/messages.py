@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from ..measure.plan import Plan
 from ..spec.definition import Definition
 from ..spec.solution import Solution
-from ..spec.trace import Environment, Evaluation, Rules
+from ..spec.trace import Ceiling, Environment, Evaluation, Rules
 from ..spec.workload import Workload
 from .activity import Activity
 
@@ -75,6 +75,15 @@ class Errand(BaseModel):
     arguments: dict[str, Any]
 
 
+class Count(BaseModel):
+    """Count a workload's cost. The answer is Outcome."""
+
+    kind: Literal["count"] = "count"
+    workload: Workload
+    allocates: bool
+    """Whether the workload is one that runs here. Only then is there a ceiling to measure."""
+
+
 class Ready(BaseModel):
     kind: Literal["ready"] = "ready"
     environment: Environment
@@ -92,10 +101,11 @@ class Outcome(BaseModel):
     evaluation: Evaluation
     failed_in: Activity | None = None
     worker_is_harmed: bool = False
+    ceiling: Ceiling | None = None
     result: Any = None
 
 
-Message = Job | Load | Task | Errand | Ready | Refused | Outcome
+Message = Job | Load | Task | Count | Errand | Ready | Refused | Outcome
 _adapter: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 

@@ -13,7 +13,7 @@ from ..spec.base import FORMAT_VERSION, FormatVersion, Model
 from ..spec.blobs import InputFile
 from ..spec.files import MAX_FILE_BYTES
 from ..spec.recipe import Recipe
-from ..spec.trace import Trace
+from ..spec.trace import Forecast, Trace
 from .results import Results
 
 METADATA_KEY = "kernellab"
@@ -21,6 +21,7 @@ EXPORTING = "KERNELLAB_EXPORTING"
 """The notebook's path, in the environment of a kernel that runs it for its report."""
 
 _BULKY: Any = {"performance": {"samples_ms", "baseline_samples_ms"}, "mismatches": True, "accesses": True}
+_BULKY |= dict.fromkeys(["cost", "speed_of_light", "target", "traffic"], True)
 _MOST_SAMPLES = 12_000
 _DIGITS = 4
 
@@ -33,9 +34,10 @@ class Record(Model):
     planned: int = 0
     interrupted: bool = False
     notes: list[str] = Field(default_factory=list)
+    forecasts: list[Forecast] = Field(default_factory=list)
     input_files: list[InputFile] = Field(default_factory=list)
     is_abridged: bool = False
-    """Whether the traces are without samples, error maps and access counts, and their figures rounded."""
+    """Whether the traces are without samples, error maps, counts and bounds, and their figures rounded."""
     format_version: FormatVersion = FORMAT_VERSION
 
     @classmethod
@@ -48,11 +50,13 @@ class Record(Model):
             planned=results.planned,
             interrupted=results.interrupted,
             notes=results.notes,
+            forecasts=results.forecasts,
             input_files=results._input_files,
         )
 
     def results(self) -> Results:
-        return Results(list(self.traces), self.planned, self.interrupted, list(self.notes), _recipe=self.recipe)
+        traces, notes, forecasts = list(self.traces), list(self.notes), list(self.forecasts)
+        return Results(traces, self.planned, self.interrupted, notes, forecasts=forecasts, _recipe=self.recipe)
 
     def pack(self, limit: int | None = None) -> str:
         """As compressed text, abridged if it would be longer than `limit`."""

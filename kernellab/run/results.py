@@ -12,7 +12,7 @@ from ..spec.blobs import InputFile
 from ..spec.display import Displayed
 from ..spec.files import StrPath, read_json_lines, write_text
 from ..spec.recipe import Recipe
-from ..spec.trace import Environment, Interval, Status, Trace
+from ..spec.trace import Environment, Evaluation, Forecast, Interval, Status, Trace
 from .failure import Failure
 
 
@@ -26,6 +26,8 @@ class Results(Displayed):
     interrupted: bool = False
     notes: list[str] = field(default_factory=list)
     """What was left out or ignored."""
+    forecasts: list[Forecast] = field(default_factory=list, kw_only=True)
+    """With a target: the costs and bounds of the workloads that were not run."""
     _replay: Callable[[Trace], Failure] | None = field(default=None, kw_only=True)
     _recipe: Recipe | None = field(default=None, kw_only=True)
     _input_files: list[InputFile] = field(default_factory=list, kw_only=True)
@@ -90,6 +92,7 @@ def _record(trace: Trace) -> dict[str, Any]:
         "speedup_low": speedup[0],
         "speedup_high": speedup[1],
         "is_tie": timed and timed.is_tie,
+        **_speed_of_light(result),
         "max_absolute_error": errors and errors.max_absolute_error,
         "max_relative_error": errors and errors.max_relative_error,
         "message": result and result.message,
@@ -99,6 +102,26 @@ def _record(trace: Trace) -> dict[str, Any]:
     }
     point = {**trace.workload.axes, **trace.workload.scalars}
     return names | {f"axis_{n}" if n in names | figures else n: value for n, value in point.items()} | figures
+
+
+def _speed_of_light(result: Evaluation | None) -> dict[str, Any]:
+    cost, light = (result.cost, result.speed_of_light) if result else (None, None)
+    target, traffic = (result.target, result.traffic) if result else (None, None)
+    return {
+        "flops": cost and cost.flops,
+        "least_bytes": cost and cost.bytes,
+        "gb_per_s": light and light.bytes_per_s / 1e9,
+        "flops_per_s": light and light.flops_per_s,
+        "bound_ms": light and light.bound.latency_ms,
+        "limit": light and light.bound.limit,
+        "share_of_ceiling": light and light.share,
+        "sol_score": light and light.score,
+        "target": target and target.ceiling.hardware,
+        "target_bound_ms": target and target.latency_ms,
+        "launches": traffic and traffic.launches,
+        "torch_operators": traffic and traffic.operators,
+        "requested_bytes": traffic.requested if traffic and traffic.is_complete else None,
+    }
 
 
 @dataclass(repr=False, eq=False)

@@ -8,7 +8,7 @@ from ..languages.kernel import Kernel
 from ..measure.plan import Plan
 from ..spec.problem import Problem
 from ..spec.trace import Rules, Status
-from .messages import Errand, Job, Load, Outcome, Ready, Surroundings, Task
+from .messages import Count, Errand, Job, Load, Outcome, Ready, Surroundings, Task
 from .verdicts import evaluation, status_of_failure
 from .worker import Lost, Worker, take_worker
 
@@ -53,7 +53,7 @@ class Session:
         self._ready = self._worker.begin(self._job)
         return self._ready
 
-    def ask(self, request: Load | Task | Errand) -> Outcome:
+    def ask(self, request: Load | Task | Count | Errand) -> Outcome:
         if self._worker is None:
             self.start()
         assert self._worker is not None

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..analysis.traffic import TrafficCounter
 from ..check.answer import Answer
 from ..check.diagnosis import Clues
 from ..check.elements import chunks, fingerprint, spread_sample
@@ -20,7 +22,8 @@ from ..check.poison import PoisonedAllocations
 from ..cxx.observations import unchecked
 from ..errors import StrayWrite
 from ..spec.constraints import check_constraints
-from ..spec.trace import AppliedTolerance, Correctness, Finding, Status
+from ..spec.solution import Solution
+from ..spec.trace import AppliedTolerance, Correctness, Finding, Status, Traffic
 from ..spec.workload import Workload
 from ..tensors.arena import Arena, Guard
 from ..tensors.inputs import load_safetensors
@@ -31,6 +34,7 @@ from .log import LATER_CALLS
 
 _SLOW_SECONDS = 1.0
 _DRAWS_FOR_AN_UPDATE = 16
+_COMPILES = re.compile(r"\btorch\.compile\b|\bfrom torch import .*\bcompile\b")
 _IGNORED_RETURN = (
     "The tensor that run returned was ignored: its parameters after the inputs, having no defaults, are the outputs."
 )
@@ -74,6 +78,7 @@ class Trial:
         self.correctness = Correctness()
         self.tolerances: dict[str, AppliedTolerance] = {}
         self.findings: list[Finding] = []
+        self._counter = TrafficCounter() if harness.device.emulates else None
 
     def check(self) -> None:
         """Raises Failed, or whatever the kernel raises."""
@@ -85,6 +90,11 @@ class Trial:
             if self.rounds.can_change and not is_slow:
                 self._draw()
                 self._round(self.judge(), "It passed on the first inputs, and fails on new values.")
+
+    def traffic(self, solution: Solution) -> Traffic | None:
+        """Of its second call: the first may autotune."""
+        has_compiled_code = any(_COMPILES.search(source.content) for source in solution.sources)
+        return self._counter.traffic(has_compiled_code) if self._counter else None
 
     def overflow(self) -> Finding | None:
         if not (names := self.rounds.enlarge()):
@@ -181,7 +191,7 @@ class Trial:
         del call
         os.write(self.harness.output, LATER_CALLS)
         began = perf_counter()
-        call = self._run(self.prepare(self.kernel, guarded=True))
+        call = self._run(self.prepare(self.kernel, guarded=True), counter=self._counter)
         is_slow = perf_counter() - began > _SLOW_SECONDS
         verdict = self.require_right(judge, call, "Its first call was right, and its second is not." * first_was_right)
         bits = {name: fingerprint(each) for name, each in verdict.got.items()}
@@ -234,9 +244,10 @@ class Trial:
         with self.making_inputs():
             self.rounds.draw()
 
-    def _run(self, call: Call, is_first: bool = False) -> Call:
+    def _run(self, call: Call, is_first: bool = False, counter: TrafficCounter | None = None) -> Call:
         harness = self.harness
-        with self._watching(call, is_first), harness.turn_of(Party.KERNEL, self.kernel.owner):
+        counting = counter.counting() if counter else nullcontext()
+        with self._watching(call, is_first), harness.turn_of(Party.KERNEL, self.kernel.owner), counting:
             call.returned = call.function()
         with harness.announcer.doing(Party.KERNEL):
             harness.late_work.accept_threads() if is_first else harness.late_work.require_no_new_threads()

@@ -24,6 +24,7 @@ class BenchSettings(Model):
     samples: int | None = None
     warmup: int | None = None
     cache: Literal["warm", "cold"] | None = None
+    target: str | None = None
 
 
 class Recipe(Model):

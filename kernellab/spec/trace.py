@@ -119,6 +119,74 @@ class AppliedTolerance(Model):
     """The largest error, as a multiple of what is allowed."""
 
 
+class Cost(Model):
+    """The least that a workload needs, by the cost model. It is an estimate."""
+
+    flops: int | None = None
+    product_flops: int = 0
+    """Those in matrix products, as far as they are known."""
+    bytes: int
+    dtype: str = "float32"
+    """The one whose peak the FLOPs are held against."""
+    unknown: str = ""
+    """Why there are no `flops`."""
+    is_traced: bool = True
+    """If not, `bytes` has only the outputs."""
+    operators: int = 0
+    operator_bytes: int = 0
+    """What the reference moves as it is written, one operator after another."""
+
+
+class Ceiling(Model):
+    hardware: str
+    bytes_per_s: float
+    flops_per_s: float
+    is_of_cache: bool = False
+    """Whether the bandwidth is that of a warm cache."""
+
+
+class Bound(Model):
+    """The least time that a cost takes under a ceiling."""
+
+    ceiling: Ceiling
+    latency_ms: float
+    limit: Literal["memory", "compute"]
+
+
+class SpeedOfLight(Model):
+    """A kernel's time against the bound of the machine that it ran on."""
+
+    bound: Bound
+    bytes_per_s: float
+    flops_per_s: float | None = None
+    share: float
+    score: float | None = None
+
+
+class Forecast(Model):
+    """What is known of a workload that was not run."""
+
+    axes: dict[str, int]
+    cost: Cost
+    target: Bound | None = None
+
+
+class Traffic(Model):
+    """What one emulated call asked of global memory, in bytes."""
+
+    launches: int
+    loaded: int
+    stored: int
+    operators: int = 0
+    operator_bytes: int = 0
+    """An estimate for the torch operators that it called beside its launches."""
+    is_complete: bool = True
+
+    @property
+    def requested(self) -> int:
+        return self.loaded + self.stored + self.operator_bytes
+
+
 class Evaluation(Model):
     status: Status
     environment: Environment
@@ -135,6 +203,11 @@ class Evaluation(Model):
     tolerances: list[AppliedTolerance] = Field(default_factory=list)
     findings: list[Finding] = Field(default_factory=list)
     accesses: list[AccessCount] = Field(default_factory=list)
+    cost: Cost | None = None
+    speed_of_light: SpeedOfLight | None = None
+    target: Bound | None = None
+    """On the GPU that `--target` named."""
+    traffic: Traffic | None = None
     seed: int | None = None
     input_sources: dict[str, str] = Field(default_factory=dict)
     """The rule, file or generator that made each input."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...cxx.diagnostics import users_file
 from ...cxx.launches import DEFAULT_SHARED, Shape
-from ...cxx.observations import note_launch, observe
+from ...cxx.observations import note_launch, note_traffic, observe
 from ...cxx.types import size_of
 from ...errors import KernelFault, Unsupported, plural
 from ...locations import Location
@@ -30,6 +30,9 @@ def conclude(events: list[Event], places: Places) -> None:
     kinds = Counter(event["kind"] for event in events)
     if kinds["launched"]:
         note_launch()
+    for event in events:
+        if event["kind"] == "traffic":
+            note_traffic(event["loaded"], event["stored"])
     fatal = next((event for event in events if event.get("is_fatal")), None)
     refused = next((event for event in events if event["kind"] in _REFUSALS and event is not fatal), None)
     # Host code that notices a refusal mostly throws or exits, and the refusal is then the cause worth telling.

@@ -26,6 +26,17 @@ struct Launch {
     }
 };
 
+// Bytes of global memory.
+struct Traffic {
+    int64_t loaded = 0, stored = 0;
+
+    KERNELLAB_INLINE void add(const Region& region, size_t size, unsigned access) {
+        if (region.space > Space::Managed) return;
+        if (access & Read && access != (Atomic | Read)) loaded += size;  // an atomic load only begins an update
+        if (access & Write) stored += size;
+    }
+};
+
 inline uint3 position(int64_t number, uint3 sizes) {
     return {unsigned(number % sizes.x), unsigned(number / sizes.x % sizes.y), unsigned(number / sizes.x / sizes.y)};
 }
@@ -41,6 +52,7 @@ inline Event by_this_thread(const char* kind, Address caller) {
 class Checker {
 public:
     Clock clock;
+    Traffic traffic;
 
     explicit Checker(const Launch& launch) : launch_(launch) {
         Address thread_locals = 0;
@@ -85,7 +97,7 @@ public:
         Watched* region = last_at_site_[caller / 4 % std::size(last_at_site_)];
         // The usual cases, which call nothing: global memory, and a read of a shared word written before the last barrier.
         if (region->holds(address, size) && !(address & (alignment - 1)) && !is_sampled_) [[likely]] {
-            if (region->space != Space::Shared) return;
+            if (region->space != Space::Shared) return traffic.add(*region, size, access);
             if (access == Read && size <= 4 && region->words) {
                 Word& word = region->words[(address - region->begin) / 4];
                 uint8_t bytes = ((1 << size) - 1) << (size == 4 ? 0 : address % 4);
@@ -106,6 +118,7 @@ private:
         }
         if (region->space == Space::Unwatched) return;
         if (region->space == Space::Host) fail_block(describe(by_this_thread("host_memory", caller).number("access", access), *region, address));
+        traffic.add(*region, size, access);
         has_atomics_ |= access & Atomic;
         if (region->space != Space::Shared && is_sampled_ && size <= 16) check_global(*region, address, access, site_of(caller), thread);
         if (address & (alignment - 1)) [[unlikely]] fail_misaligned(*region, address, alignment, access, caller);

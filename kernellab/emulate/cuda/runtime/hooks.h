@@ -32,6 +32,16 @@ inline void check_volatile(void* pointer, size_t size, unsigned access, Address 
     check_rare(pointer, size, size, access, caller);
 }
 
+// A GPU does an atomic update once, so the tries that another core spoils are not traffic.
+template <class Bits> bool compare_and_exchange(volatile Bits* pointer, Bits* expected, Bits value, Address caller) {
+    Checker* checker = running ? running->checker : nullptr;
+    Traffic before = checker ? checker->traffic : Traffic();
+    check_rare(pointer, sizeof(Bits), sizeof(Bits), Atomic | Read | Write, caller);
+    if (__atomic_compare_exchange_n(pointer, expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) return true;
+    if (checker) checker->traffic = before;
+    return false;
+}
+
 // For hooks that can neither throw nor return. Host code's destructors are skipped.
 [[noreturn]] inline void fail_without_throwing(const char* kind, Address caller) {
     if (running) fail_here(Event(kind), caller);
@@ -84,8 +94,7 @@ void __tsan_write_range(void* pointer, size_t size) { check_rare(pointer, size, 
     }
 #define COMPARING_HOOK(bits, name) \
     bool __tsan_atomic##bits##_##name(volatile uint##bits##_t* pointer, uint##bits##_t* expected, uint##bits##_t value, int, int) { \
-        check_rare(pointer, bits / 8, bits / 8, Atomic | Read | Write, CALLER); \
-        return __atomic_compare_exchange_n(pointer, expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST); \
+        return compare_and_exchange(pointer, expected, value, CALLER); \
     }
 #define ATOMIC_HOOKS(bits) \
     uint##bits##_t __tsan_atomic##bits##_load(const volatile uint##bits##_t* pointer, int) { \

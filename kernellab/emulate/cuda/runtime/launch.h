@@ -16,6 +16,7 @@ public:
         if (state.call.parallel && state.call.cores > 1 && launch_.blocks > 1) state.call.parallel(work, this, state.call.cores, 0);
         else work(this);
         fflush(stdout);
+        if (state.call.is_checked) state.tell(Event("traffic").number("loaded", traffic_.loaded).number("stored", traffic_.stored));
         if (fault_.empty()) return;
         state.report += fault_;
         state.has_failed = true;
@@ -37,7 +38,13 @@ private:
             if (number >= __atomic_load_n(&end_, __ATOMIC_RELAXED)) break;
             if (!block.run(number)) keep_fault(number, block.fault);
         }
+        if (block.checker) add_traffic(block.checker->traffic);
         delete block.checker;
+    }
+
+    void add_traffic(Traffic more) {
+        SpinLock held(state.lock);
+        traffic_.loaded += more.loaded, traffic_.stored += more.stored;
     }
 
     void keep_fault(int64_t number, const std::string& fault) {
@@ -51,6 +58,7 @@ private:
     const int64_t batch_;
     int64_t end_ = launch_.blocks;
     std::string fault_;
+    Traffic traffic_;
     alignas(64) int64_t next_ = 0;
 };
 

@@ -1,0 +1,100 @@
+"""How fast this machine can move bytes and multiply matrices: the best that a few torch operators reach on it."""
+
+import functools
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import host
+from ..devices.base import Device
+from ..errors import KernelLabError
+from ..spec.files import write_text
+from ..spec.trace import Ceiling, Cost
+
+_SMALLEST_BYTES, _SMALLEST_SIDE, _LARGEST_SIDE = 1 << 18, 128, 8192
+_LONG_ENOUGH_MS, _TRIES, _SPARE_TRIES = 1.0, 4, 10
+# A figure that was taken on a busy machine is too low, so it is soon tried again.
+_KEPT_SECONDS, _KEPT_IF_DISTURBED_SECONDS = 30 * 86400, 600
+
+
+class Ceilings:
+    """Each figure is measured when it is first needed, and kept on disk."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._known: dict[str, float] = {}
+
+    def over(self, cost: Cost, cache: str) -> Ceiling:
+        sizes = self._sizes()
+        # A warm cache serves what fits into it faster than memory does. Small probes are slowed by their launch, so
+        # the ceiling is the best of all that are not smaller than the workload by a whole step.
+        probed = [size for size in sizes if 4 * size > cost.bytes] if cache == "warm" else []
+        rates = {size: self._kept(f"bytes {size}", self._bandwidth, size) for size in probed or sizes[-1:]}
+        best = max(rates, key=rates.__getitem__)
+        # A kernel may widen its numbers, where the hardware is slow at narrow ones.
+        dtypes = {"float32", cost.dtype if "float" in cost.dtype and "16" in cost.dtype else "bfloat16"}
+        dtypes = {cost.dtype} if cost.dtype in ("float32", "float64") else dtypes
+        return Ceiling(
+            hardware=self._device.hardware(),
+            bytes_per_s=rates[best],
+            flops_per_s=max(self._kept(f"flops {dtype}", self._arithmetic, dtype) for dtype in sorted(dtypes)),
+            is_of_cache=best <= self._device.cache_bytes(),
+        )
+
+    def _sizes(self) -> list[int]:
+        """In steps of four, up to one that no cache holds."""
+        sizes = [_SMALLEST_BYTES]
+        while sizes[-1] < 4 * self._device.cache_bytes() and 32 * sizes[-1] < self._device.available_memory():
+            sizes.append(4 * sizes[-1])
+        return sizes
+
+    def _bandwidth(self, size: int) -> float:
+        memory = torch.ones(size // 4, dtype=torch.float32, device=self._device.torch_device)
+        first, second = memory.chunk(2)
+        probes: list[tuple[Callable[[], Any], int]] = [
+            (functools.partial(second.copy_, first), size),
+            (functools.partial(torch.dot, first, second), size),
+            (memory.neg_, 2 * size),
+        ]
+        return max(1e3 * moved / self._least_ms(probe) for probe, moved in probes)
+
+    def _arithmetic(self, dtype: str) -> float:
+        best, side, milliseconds = 0.0, _SMALLEST_SIDE, 0.0
+        while side <= _LARGEST_SIDE and milliseconds < _LONG_ENOUGH_MS:
+            a, b, out = torch.ones(3, side, side, dtype=getattr(torch, dtype), device=self._device.torch_device)
+            milliseconds = self._least_ms(functools.partial(torch.mm, a, b.T, out=out))
+            best, side = max(best, 1e3 * 2 * side**3 / milliseconds), 2 * side
+        return best
+
+    def _least_ms(self, call: Callable[[], Any]) -> float:
+        stopwatch, times = self._device.stopwatch("warm"), list[float]()
+        for _ in range(_TRIES + _SPARE_TRIES):
+            times += filter(None, [stopwatch(call).milliseconds])
+            if len(times) >= _TRIES and sum(times) > _LONG_ENOUGH_MS:
+                break
+        return min(times)
+
+    def _kept(self, name: str, measure: Callable[[Any], float], argument: Any) -> float:
+        if name not in self._known:
+            best, expires = 0.0, 0.0
+            with suppress(KernelLabError, OSError, ValueError, TypeError):
+                best, expires = map(float, json.loads(self._file(name).read_text()))
+            if not best > 0 or time.time() > expires:
+                disturbances = self._device.monitor()
+                with self._device.steady():
+                    best = max(measure(argument), best)
+                expires = time.time() + (_KEPT_IF_DISTURBED_SECONDS if list(disturbances()) else _KEPT_SECONDS)
+                with suppress(KernelLabError):
+                    write_text(self._file(name), json.dumps([best, expires]))
+            self._known[name] = best
+        return self._known[name]
+
+    def _file(self, name: str) -> Path:
+        machine = hashlib.sha256(f"{self._device.hardware()} {torch.__version__}".encode()).hexdigest()[:16]
+        return host.cache_folder("ceilings") / f"{machine}-{name.replace(' ', '-')}.json"

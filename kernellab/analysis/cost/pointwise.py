@@ -1,0 +1,193 @@
+"""FLOPs of everything but matrix products.
+
+An addition, a multiplication, a comparison, and a function such as exp are one FLOP each. Choosing, copying and casting
+are none. Work that is done once for a whole row, such as a norm's square root, is left out.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from .invocation import Invocation, Work, entering, tensors_in
+
+SOFTMAX = 5
+"""The maximum, a subtraction, exp, the sum and a division."""
+SOFTMAX_BACKWARD = 4
+
+FORMULAS: dict[str, Callable[[Invocation], Work]] = {}
+_formula = functools.partial(entering, FORMULAS)
+
+
+def _by_name(table: dict[int, str]) -> dict[str, int]:
+    return {name: flops for flops, names in table.items() for name in names.split()}
+
+
+# For each element of the output. Any other operator that torch tags as pointwise is one function.
+_POINTWISE = _by_name(
+    {
+        0: "clone copy to to_copy contiguous type_as where masked_fill fill zero",
+        1: "relu threshold threshold_backward rsub floor_divide square dropout native_dropout native_dropout_backward",
+        2: "addcmul addcdiv hardtanh relu6 hardtanh_backward leaky_relu leaky_relu_backward prelu_kernel xlogy",
+        3: "lerp sigmoid silu sigmoid_backward tanh_backward softplus logit hardshrink softshrink hardsigmoid_backward",
+        4: "elu selu celu elu_backward hardsigmoid glu log_sigmoid_forward logaddexp prelu_kernel_backward",
+        5: "gelu mish hardswish hardswish_backward softplus_backward log_sigmoid_backward glu_backward",
+        8: "silu_backward",
+        11: "gelu_backward mish_backward",
+    }
+)
+_WITH_TANH = {"gelu": 9, "gelu_backward": 18}
+
+# For each element of the first argument.
+_OVER_INPUT = _by_name(
+    {
+        1: "sum nansum mean prod amax amin max min argmax argmin any all count_nonzero cumsum cumprod cummax cummin"
+        " embedding_dense_backward embedding_backward max_pool2d_with_indices_backward"
+        " max_pool3d_with_indices_backward adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d",
+        2: "aminmax norm linalg_vector_norm linalg_powsum powsum amp_foreach_non_finite_check_and_unscale",
+        4: "var std var_mean std_mean logsumexp logcumsumexp",
+        SOFTMAX: "softmax log_softmax safe_softmax masked_softmax",
+    }
+) | dict.fromkeys(["softmax_backward_data", "log_softmax_backward_data"], SOFTMAX_BACKWARD)
+
+# For each prediction, before any reduction.
+_LOSSES = _by_name(
+    {
+        2: "mse_loss l1_loss mse_loss_backward",
+        4: "smooth_l1_loss huber_loss smooth_l1_loss_backward huber_loss_backward soft_margin_loss",
+        5: "binary_cross_entropy_backward",
+        8: "binary_cross_entropy binary_cross_entropy_with_logits",
+    }
+)
+
+_MOVES_OR_DRAWS = """
+    cat stack flip roll repeat repeat_interleave tril triu constant_pad_nd reflection_pad1d reflection_pad2d
+    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle im2col
+    channel_shuffle diag_embed reshape flatten embedding index unsafe_index index_select gather take masked_select
+    nonzero index_copy index_fill masked_scatter slice_scatter select_scatter diagonal_scatter as_strided_scatter
+    slice_backward select_backward diagonal_backward upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    upsample_nearest_exact2d local_scalar_dense item one_hot zeros ones full eye arange linspace scalar_tensor
+    zeros_like ones_like full_like new_zeros new_ones new_full tril_indices triu_indices rand randn randint randperm
+    rand_like randn_like randint_like uniform normal bernoulli random exponential
+"""
+
+
+def is_pointwise(call: Invocation) -> bool:
+    return call.is_aten and (call.name in _POINTWISE or torch.Tag.pointwise in call.operator.tags)
+
+
+def pointwise(call: Invocation) -> Work:
+    return Work(others=_for_each_element(call.name, call) * call.output.numel())
+
+
+def foreach(call: Invocation) -> Work | None:
+    name, elements = call.name.removeprefix("foreach_"), sum(each.numel() for each in tensors_in(call[0]))
+    if name in _OVER_INPUT:
+        return Work(others=_OVER_INPUT[name] * elements)
+    single = getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
+    if name in _POINTWISE or any(torch.Tag.pointwise in getattr(getattr(torch.ops.aten, name), n).tags for n in single):
+        return Work(others=_for_each_element(name, call) * elements)
+    return None
+
+
+def _for_each_element(name: str, call: Invocation) -> int:
+    if name == "clamp":
+        return call.count_given("min", "max")
+    if call["approximate"] == "tanh":
+        return _WITH_TANH[name]
+    if call["train"] is False:
+        return 0
+    factors = [call["alpha"]] if name in ("add", "sub", "rsub") else []
+    factors += [call["value"], call["scalars"]] if name in ("addcmul", "addcdiv") else []
+    is_scaled = any(each is not None and not (isinstance(each, int | float) and each == 1) for each in factors)
+    return _POINTWISE.get(name, 1) + is_scaled
+
+
+@_formula(_MOVES_OR_DRAWS)
+def _no_arithmetic(call: Invocation) -> Work:
+    return Work()
+
+
+@_formula(" ".join(_OVER_INPUT))
+def _reduction(call: Invocation) -> Work:
+    if call["other"] is not None:  # max and min of two tensors
+        return pointwise(call)
+    return Work(others=_OVER_INPUT[call.name] * sum(each.numel() for each in tensors_in(call[0])))
+
+
+@_formula("layer_norm native_layer_norm group_norm native_group_norm instance_norm rms_norm fused_rms_norm batch_norm")
+@_formula("native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training batch_norm_with_update")
+@_formula("batch_norm_no_update cudnn_batch_norm")
+def _norm(call: Invocation) -> Work:
+    """The mean, a subtraction, a square, its sum and a scaling. RMS norm has only the last three."""
+    has_statistics = call["training"] is False or call.name.endswith(("no_training", "no_update"))
+    steps = 2 if has_statistics else 3 if "rms" in call.name else 5
+    return Work(others=call["input"].numel() * (steps + call.count_given("weight", "bias")))
+
+
+@_formula("native_layer_norm_backward native_group_norm_backward fused_rms_norm_backward native_batch_norm_backward")
+@_formula("batch_norm_backward cudnn_batch_norm_backward")
+def _norm_backward(call: Invocation) -> Work:
+    of_input, of_weight, of_bias = [*(call["output_mask"] or [True] * 3), False][:3]
+    normalizing, for_input = (1, 6) if "rms" in call.name else (2, 1 if call["train"] is False else 8)
+    steps = normalizing + of_input * (for_input + call.count_given("weight")) + 2 * of_weight + of_bias
+    return Work(others=call["input"].numel() * steps)
+
+
+@_formula(" ".join(_LOSSES))
+def _loss(call: Invocation) -> Work:
+    is_summed = bool(call["reduction"]) and not call.name.endswith("backward")
+    return Work(others=call["self"].numel() * (_LOSSES[call.name] + call.count_given("weight") + is_summed))
+
+
+@_formula("nll_loss nll_loss_nd nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
+@_formula("cross_entropy_loss")
+def _likelihood(call: Invocation) -> Work:
+    softmax = SOFTMAX * call["self"].numel() * (call.name == "cross_entropy_loss")
+    return Work(others=softmax + call["target"].numel() * (1 + call.count_given("weight") + bool(call["reduction"])))
+
+
+@_formula("max_pool2d max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d")
+@_formula("avg_pool2d_backward avg_pool3d_backward")
+def _pooling(call: Invocation) -> Work:
+    window, windows = call["kernel_size"], call[0] if call.name.endswith("backward") else call.output
+    rank = 3 if "3d" in call.name else 2
+    return Work(others=windows.numel() * (window[0] ** rank if len(window) == 1 else math.prod(window)))
+
+
+@_formula("adaptive_avg_pool2d_backward adaptive_avg_pool3d_backward")
+def _spreading(call: Invocation) -> Work:
+    return Work(others=call.output.numel())
+
+
+@_formula("embedding_bag embedding_bag_forward_only")
+def _bags(call: Invocation) -> Work:
+    return Work(others=call["indices"].numel() * call["weight"].shape[1] * (1 + call.count_given("per_sample_weights")))
+
+
+@_formula("embedding_bag_backward embedding_bag_dense_backward")
+def _bags_backward(call: Invocation) -> Work:
+    return Work(others=call["indices"].numel() * call["grad"].shape[1])
+
+
+@_formula("scatter scatter_add scatter_reduce index_add index_reduce index_put index_put_impl unsafe_index_put")
+def _scattering(call: Invocation) -> Work:
+    updates = call["index"] if "scatter" in call.name else call["values" if "put" in call.name else "source"]
+    return Work(others=updates.numel() * accumulates(call))
+
+
+def accumulates(call: Invocation) -> bool:
+    return bool(call["accumulate"] or call["reduce"] or call.name.endswith("_add"))
+
+
+@_formula("fused_adam fused_adamw fused_sgd fused_adagrad")
+def _optimiser_step(call: Invocation) -> Work:
+    if call.name == "fused_sgd":
+        steps = 2 + bool(call["momentum"]) * (2 + 2 * call["nesterov"])
+    elif call.name == "fused_adagrad":
+        steps = 7
+    else:  # 3 and 4 for the moments, 3 for the denominator, 3 for the update
+        steps = 13 + call["amsgrad"]
+    steps += bool(call["weight_decay"]) * (1 if call.name == "fused_adamw" else 2)
+    return Work(others=steps * sum(parameter.numel() for parameter in call[0]))
