@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..analysis import roofline
 from ..analysis.gpus import Peaks
 from ..spec.problem import Problem
-from ..spec.trace import Ceiling, Cost, Evaluation, Forecast
+from ..spec.trace import Bound, Ceiling, Cost, Evaluation, Forecast
 from ..spec.workload import Workload
 from .costing import uncounted
 from .messages import Count
@@ -23,28 +23,25 @@ class Light:
         if result.performance is None:
             return result
         if (key := workload.to_json()) not in self._counted:
-            self._counted[key] = self.count(workload, allocates=True)
+            self._counted[key] = self._count(workload, allocates=True)
         cost, ceiling = self._counted[key]
         figures = {
             "cost": cost,
             "speed_of_light": ceiling and roofline.speed_of_light(cost, ceiling, result.performance),
-            "target": self._target and roofline.bound(cost, self._target.ceiling(cost.dtype)),
+            "target": self._on_target(cost),
         }
         return result.model_copy(update=figures)
 
     def forecasts(self, workloads: Sequence[Workload]) -> list[Forecast]:
         """For workloads that are not run, and may be far too large to."""
-        costs = [self.count(workload, allocates=False)[0] for workload in workloads]
-        return [
-            Forecast(
-                axes=each.axes,
-                cost=cost,
-                target=self._target and roofline.bound(cost, self._target.ceiling(cost.dtype)),
-            )
-            for each, cost in zip(workloads, costs, strict=True)
-        ]
+        costs = [self._count(workload, allocates=False)[0] for workload in workloads]
+        pairs = zip(workloads, costs, strict=True)
+        return [Forecast(axes=workload.axes, cost=cost, target=self._on_target(cost)) for workload, cost in pairs]
 
-    def count(self, workload: Workload, allocates: bool) -> tuple[Cost, Ceiling | None]:
+    def _on_target(self, cost: Cost) -> Bound | None:
+        return roofline.bound(cost, self._target.ceiling(cost.dtype)) if self._target else None
+
+    def _count(self, workload: Workload, allocates: bool) -> tuple[Cost, Ceiling | None]:
         answer = self._session.ask(Count(workload=workload, allocates=allocates))
         reason = answer.evaluation.message.partition("\n")[0].rstrip(".")
         return answer.evaluation.cost or uncounted(self._problem.definition, workload, reason), answer.ceiling

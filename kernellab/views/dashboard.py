@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..errors import plural
-from . import correctness, history, html, overview, sentences
+from . import correctness, history, html, light, overview, sentences
 from .blocks import Block, Section, Table, Words, note
 from .checker import distinct_findings
 from .grid import Entry, Grid
@@ -75,6 +75,21 @@ def focus(grid: Grid) -> Entry:
     return correctness.most_telling(grid.by_kernel[sentences.fastest(grid) or grid.entries[0].kernel])
 
 
+def speed_of_light(grid: Grid, first: Entry, detail: Detail = FULL) -> Iterator[Block]:
+    if not (light.measured(grid) or grid.results.forecasts):
+        yield note("Only a kernel that is right, and so has a time, is set beside the speed of light.")
+        return
+    if detail.has_plots:
+        from . import performance
+
+        yield from performance.roofline(grid, first.kernel)
+    labels = overview.telling_workloads(grid, max(2 * detail.rows // max(len(grid.by_kernel), 2), 1))
+    labels = [label for label in grid.by_workload if label in labels or label == first.label]
+    yield from light.tables(grid, labels)
+    if len(labels) < len(grid.by_workload):
+        yield note(f"{len(labels)} of {plural(len(grid.by_workload), 'workload')} are shown. records() has them all.")
+
+
 def _page(grid: Grid, earlier: Sequence[Results], detail: Detail) -> Iterator[Block]:
     yield from glance(grid, detail)
     if not grid.entries or grid.is_running:
@@ -90,6 +105,9 @@ def _page(grid: Grid, earlier: Sequence[Results], detail: Detail) -> Iterator[Bl
     if any(entry.timed for entry in grid.entries):
         plots = list(_performance(grid, first, detail)) if detail.has_plots else [note(_NO_ROOM_FOR_PLOTS)]
         yield Section(Words("Performance"), plots, is_open=not has_trouble)
+    if light.measured(grid) or grid.results.forecasts:
+        figures = list(speed_of_light(grid, first, detail))
+        yield Section(Words(light.TITLE), figures, is_open=bool(light.target_name(grid)) and not has_trouble)
     if past := [block for entry in chosen for block in _history(grid, entry, earlier, detail)]:
         yield Section(Words("History"), past)
     yield sentences.conditions(grid)

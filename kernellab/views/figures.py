@@ -27,7 +27,7 @@ from .blocks import Tone
 from .html import COLOURS
 from .units import duration, time_unit
 
-WIDTH, MAP_WIDTH = 260, 620
+WIDTH, ROOFLINE_WIDTH, MAP_WIDTH = 260, 420, 620
 
 _INK = COLOURS[Tone.QUIET]
 _STYLE = {
@@ -109,6 +109,37 @@ def across(sweep: Sweep, every: tuple[Series, ...], name_value: Callable[[float]
         values.append(level)
     _scale_values(axes, values, name_value)
     _scale_sweep(axes, sweep, sorted({point.x for point in points}))
+    return figure
+
+
+@_as_png
+def roofline(
+    every: tuple[Series, ...], roofs: tuple[tuple[float, float], ...], name_value: Callable[[float], str]
+) -> Figure:
+    """A roof is bytes and FLOPs each second. Of two, the lower is dashed."""
+    figure, axes = _canvas(ROOFLINE_WIDTH, 210, left=50, bottom=40)
+    points = [point for series in every for point in series.points]
+    places = [*(point.x for point in points), *(peak / bandwidth for bandwidth, peak in roofs)]
+    left, right = min(places) / 4, max(places) * 4
+    low = min(min(point.y for point in points) / 2, left * roofs[0][0])
+    high = 3 * max(*(point.y for point in points), *(peak for _, peak in roofs))
+    for (bandwidth, peak), style, side in zip(reversed(roofs), ("-", "--"), (1, -1), strict=False):
+        ridge = peak / bandwidth
+        axes.plot([left, ridge, right], [left * bandwidth, peak, peak], color=_INK, linewidth=1.1, linestyle=style)
+        middle = math.sqrt(left * ridge)
+        beside = {"xytext": (-4 * side, 2 * side), "textcoords": "offset points", "fontsize": 7}
+        beside |= {"ha": "right", "va": "bottom"} if side > 0 else {"ha": "left", "va": "top"}
+        axes.annotate(f"{name_value(bandwidth)}B/s", (middle, middle * bandwidth), **beside)  # type: ignore[arg-type]
+    top = roofs[-1][1]
+    axes.annotate(f"{name_value(top)}FLOP/s", (right, top), (0, 3), textcoords="offset points", ha="right", fontsize=7)
+    for series in every:
+        x, y = [point.x for point in series.points], [point.y for point in series.points]
+        size = 2.5 if len(x) > _MANY_POINTS else 5
+        axes.plot(x, y, color=series.colour, marker=series.marker, markersize=size, markeredgewidth=0, linestyle="none")
+    axes.set(xscale="log", yscale="log", xlim=(left, right), ylim=(low, high), xlabel="FLOPs for each least byte")
+    _label(axes.xaxis, _round_numbers(left, right), _short)
+    _label(axes.yaxis, _round_numbers(low, high), name_value)
+    axes.grid(axis="y")
     return figure
 
 

@@ -92,6 +92,11 @@ class Grid:
         races = [e.timed for e in self.by_workload[label].values() if e.timed and e.timed.baseline == self.baseline]
         return sorted(races, key=lambda race: race.reference_latency_ms)[(len(races) - 1) // 2] if races else None
 
+    def least_bytes(self, label: str) -> int | None:
+        """By the cost model where it has them, and else each input and output once."""
+        costs = (entry.evaluation.cost for entry in self.by_workload[label].values())
+        return next((cost.bytes for cost in costs if cost and cost.is_traced), self.size_in_bytes(label))
+
     def size_in_bytes(self, label: str) -> int | None:
         return self.recipe.definition.count_bytes(self.workload(label).axes) if self.recipe else None
 

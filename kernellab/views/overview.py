@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..errors import plural
 from ..spec.trace import Interval, Performance
-from . import sentences, text
+from . import light, sentences, text
 from .blocks import Banner, Block, Line, Listing, Table, Tone, Words, note
 from .checker import busiest, describe_cost, is_wasteful
 from .grid import Entry, Grid
@@ -40,17 +40,20 @@ def matrix(grid: Grid, labels: Sequence[str]) -> Table:
         is_timed = any(entry.timed for entry in grid.by_kernel[name])
         header += [grid.time_heading if is_timed else "verdict", "speed-up"][:width]
         groups.append((name, width))
+    if target := light.target_name(grid):
+        header, groups = [*header, "estimated bound"], [*groups, (target, 1)]
     rows = []
     for label in labels:
         entries = grid.by_workload[label]
         row = [Words(label), *([_baseline_time(grid.beside_baseline(label))] if apart else [])]
         for name, width in widths.items():
             row += _cells(entries.get(name), grid.baseline)[:width]
-        rows.append(row)
+        rows.append(row + [light.bound_cell(light.target_of(grid, label))] * bool(target))
     footer = []
     if len(grid.by_workload) > 1 and len(widths) > 1 and not sentences.unfinished(grid):
         footer = [Words("all workloads", Tone.QUIET), *[Words("")] * bool(apart)]
         footer += [cell for name, width in widths.items() for cell in _totals(grid.by_kernel[name])[:width]]
+        footer += [Words("")] * bool(target)
     return Table(header, rows, numbers_from=1, groups=groups, footer=footer)
 
 
@@ -67,6 +70,7 @@ def every_row(grid: Grid) -> Listing:
 def remarks(grid: Grid) -> Iterator[Block]:
     if not grid.is_running:
         yield from (note(tie.rest.text) for tie in sentences.ties(grid))
+        yield from light.summary(grid)
         yield from list(_costliest_lines(grid))[:_MAX_COST_NOTES]
     yield from sentences.notes(grid.results.notes)
     cautions = sentences.cautions(grid)

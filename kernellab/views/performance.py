@@ -1,17 +1,18 @@
 """How fast the kernels are across the workloads, and how steady their times."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ..errors import plural
 from ..spec.trace import Interval, Performance
-from . import figures
+from . import figures, light
 from .blocks import Block, Figure, Gallery, Tone, note
 from .figures import Point, Series, Sweep
 from .grid import Entry, Grid, baseline_name
 from .html import COLOURS
-from .units import duration, time_unit
+from .units import duration, time_unit, with_prefix
 
 # After Okabe and Ito's palette for colour-blind readers. The markers tell the kernels apart without any colour.
 _LOOKS = [
@@ -54,7 +55,7 @@ def sweep_plots(grid: Grid, first: str) -> Iterator[Block]:
     on_cpu = " on the CPU" * (grid.time_heading != "time")
     plots = [plot(f"Time{on_cpu}", times, _short_duration)]
     if grid.recipe:
-        sizes = {places[label]: grid.size_in_bytes(label) or 0 for label in places}
+        sizes = {places[label]: grid.least_bytes(label) or 0 for label in places}
         plots.append(plot(f"Throughput{on_cpu}, GB/s", [_rates(each, sizes) for each in times], _short_number))
     if rivals := [name for name in shown if name != grid.baseline]:
         speedups = series(lambda _, each: (each.speedup_factor, each.speedup_interval), rivals)
@@ -62,9 +63,23 @@ def sweep_plots(grid: Grid, first: str) -> Iterator[Block]:
     yield Gallery(plots, legend)
     yield note(
         "Upright strokes and bands are 95% intervals."
-        + " Throughput counts each input and output once." * bool(grid.recipe)
+        + " Throughput counts the least bytes that a workload needs." * bool(grid.recipe)
         + f" {len(shown)} of {len(timed)} kernels are drawn." * (len(shown) < len(timed))
     )
+
+
+def roofline(grid: Grid, first: str) -> Iterator[Block]:
+    """Work without FLOPs has no place on it."""
+    looks, points, roofs = _looks(grid, first), defaultdict(list), set()
+    for entry, cost, speed in light.measured(grid):
+        if entry.kernel in looks and cost.flops and cost.bytes and speed.flops_per_s:
+            points[entry.kernel].append(_point(cost.flops / cost.bytes, speed.flops_per_s, None))
+            roofs.add((speed.bound.ceiling.bytes_per_s, speed.bound.ceiling.flops_per_s))
+    if points:
+        every = tuple(Series(*looks[name][:2], tuple(own)) for name, own in points.items())
+        png = figures.roofline(every, tuple(sorted({min(roofs), max(roofs)})), _short_count)
+        title = f"Roofline{' on the CPU' * (grid.time_heading != 'time')}, FLOP/s"
+        yield Gallery([Figure(title, png, figures.ROOFLINE_WIDTH)], [(looks[n][2], looks[n][0], n) for n in points])
 
 
 def distributions(grid: Grid, entries: Sequence[Entry]) -> Iterator[Block]:
@@ -148,6 +163,10 @@ def _short_duration(milliseconds: float) -> str:
 
 def _short_number(value: float) -> str:
     return f"{value:,.5g}"
+
+
+def _short_count(value: float) -> str:
+    return with_prefix(value).strip()
 
 
 def _short_factor(value: float) -> str:

@@ -22,6 +22,19 @@ def factor(value: float) -> str:
     return f"{three_digits(value)}×"
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:,.0f}%" if share >= 0.0995 else f"{100 * share:.2g}%" if share >= 1e-4 else "<0.01%"
+
+
+def with_prefix(value: float) -> str:
+    """As in "12.3 G", for a unit to follow."""
+    for prefix in ("", "k", "M", "G", "T"):
+        if value < 999.5:
+            return f"{value:.3g} {prefix}"
+        value /= 1000
+    return f"{value:,.3g} P"
+
+
 def faster_or_slower(speedup: float) -> str:
     return f"{factor(speedup)} faster" if speedup >= 1 else f"{factor(1 / max(speedup, 1e-12))} slower"
 

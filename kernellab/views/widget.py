@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets  # type: ignore[import-untyped]
 
-from . import correctness, dashboard, history, html, overview, performance, sentences
+from . import correctness, dashboard, history, html, light, overview, performance, sentences
 from .blocks import Block
 from .grid import Entry, Grid
 from .text import printable
@@ -17,7 +17,7 @@ from .text import printable
 if TYPE_CHECKING:
     from ..run.results import Results
 
-TABS = ("Correctness", "Performance", "History")
+TABS = ("Correctness", "Performance", "History", light.TITLE)
 
 _PAGE_ROWS = 12
 _MAX_LINES, _MAX_CHARACTERS, _MAX_VERSIONS = 2000, 20_000, 200
@@ -35,7 +35,7 @@ class ResultsWidget:
         self._rows = self._picker("Rows", self._draw_table)
         self._table, *self._panels, self._diff = (self._html() for _ in range(len(TABS) + 2))
         self._version_pickers = self._box([self._old, self._new], is_row=True)
-        tabs = [*self._panels[:2], self._box([self._panels[2], self._version_pickers, self._diff])]
+        tabs = [*self._panels[:2], self._box([self._panels[2], self._version_pickers, self._diff]), self._panels[3]]
         self._tabs = self._make(ipywidgets.Tab, children=tabs)
         for index, title in enumerate(TABS):
             self._tabs.set_title(index, title)
@@ -124,7 +124,8 @@ class ResultsWidget:
 
     def _draw_tab(self) -> None:
         index, entry = self._tabs.selected_index or 0, self._grid.by_workload[self._workload.value][self._kernel.value]
-        self._panels[index].value = html.render((self._correctness, self._performance, self._history)[index](entry))
+        tabs = self._correctness, self._performance, self._history, self._speed_of_light
+        self._panels[index].value = html.render(tabs[index](entry))
 
     def _correctness(self, entry: Entry) -> Iterator[Block]:
         yield from correctness.diagnosis(self._grid, entry, _MAX_CHARACTERS)
@@ -133,6 +134,9 @@ class ResultsWidget:
     def _performance(self, entry: Entry) -> Iterator[Block]:
         yield from performance.sweep_plots(self._grid, entry.kernel)
         yield from performance.distributions(self._grid, [entry])
+
+    def _speed_of_light(self, entry: Entry) -> Iterator[Block]:
+        return dashboard.speed_of_light(self._grid, entry)
 
     def _history(self, entry: Entry) -> Iterator[Block]:
         every = self._versions(entry.kernel)

@@ -109,7 +109,8 @@ def _first_operand(call: Invocation) -> Operand:
     if call[0].ndim and (call.name in _GATHERS or (call.name in _SCATTERS and "self" in call.mutated)):
         return _indexed(call)
     if call.name in ("tril", "triu") and call[0].numel():
-        return Operand(call[0], share=_triangle(*call[0].shape[-2:], call["diagonal"], call.name == "triu"))
+        rows, columns = call[0].shape[-2:]
+        return Operand(call[0], share=_triangle(rows, columns, call["diagonal"], call.name == "triu"))
     is_sliding = call.name in ("convolution", "max_pool2d_with_indices", "avg_pool2d") and not call["transposed"]
     return Operand(call[0], share=_covered(call) if is_sliding and call[0].numel() else 1.0)
 

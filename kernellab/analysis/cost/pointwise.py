@@ -85,8 +85,9 @@ def foreach(call: Invocation) -> Work | None:
     name, elements = call.name.removeprefix("foreach_"), sum(each.numel() for each in tensors_in(call[0]))
     if name in _OVER_INPUT:
         return Work(others=_OVER_INPUT[name] * elements)
-    single = getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
-    if name in _POINTWISE or any(torch.Tag.pointwise in getattr(getattr(torch.ops.aten, name), n).tags for n in single):
+    single = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(single, each) for each in single.overloads()] if single else []
+    if name in _POINTWISE or any(torch.Tag.pointwise in each.tags for each in overloads):
         return Work(others=_for_each_element(name, call) * elements)
     return None
 

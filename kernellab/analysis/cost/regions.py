@@ -27,7 +27,7 @@ class Region:
         """A tensor's bytes. Or its slices at these `offsets`, in elements, `without` some of its dimensions."""
         width, dropped = tensor.element_size(), set(without)
         kept = [each for at, each in enumerate(zip(tensor.shape, tensor.stride(), strict=True)) if at not in dropped]
-        starts = (numpy.asarray(offsets if tensor.numel() else (), numpy.int64) + tensor.storage_offset()) * width
+        starts = (numpy.asarray(offsets if tensor.numel() else (), numpy.int64) + int(tensor.storage_offset())) * width
         merged = [(width, 1)]
         for stride, size in sorted((stride * width, size) for size, stride in kept if size > 1 and stride):
             inner_size, inner_stride = merged[-1]
