@@ -19,6 +19,7 @@ from ..spec.trace import Ceiling, Cost
 
 _SMALLEST_BYTES, _SMALLEST_SIDE, _LARGEST_SIDE = 1 << 18, 128, 8192
 _LONG_ENOUGH_MS, _TRIES, _SPARE_TRIES = 1.0, 4, 10
+_PLAINLY_SLOWER = 0.95
 # A figure that was taken on a busy machine is too low, so it is soon tried again.
 _KEPT_SECONDS, _KEPT_IF_DISTURBED_SECONDS = 30 * 86400, 600
 
@@ -31,21 +32,29 @@ class Ceilings:
         self._known: dict[str, float] = {}
 
     def over(self, cost: Cost, cache: str) -> Ceiling:
-        sizes = self._sizes()
-        # A warm cache serves what fits into it faster than memory does. Small probes are slowed by their launch, so
-        # the ceiling is the best of all that are not smaller than the workload by a whole step.
-        probed = [size for size in sizes if 4 * size > cost.bytes] if cache == "warm" else []
-        rates = {size: self._kept(f"bytes {size}", self._bandwidth, size) for size in probed or sizes[-1:]}
-        best = max(rates, key=rates.__getitem__)
+        size, bandwidth = self._best_bandwidth(cost.bytes, cache)
         # A kernel may widen its numbers, where the hardware is slow at narrow ones.
-        dtypes = {"float32", cost.dtype if "float" in cost.dtype and "16" in cost.dtype else "bfloat16"}
-        dtypes = {cost.dtype} if cost.dtype in ("float32", "float64") else dtypes
+        narrow = "float16" if cost.dtype == "float16" else "bfloat16"
+        dtypes = [cost.dtype] if cost.dtype in ("float32", "float64") else [narrow, "float32"]
         return Ceiling(
             hardware=self._device.hardware(),
-            bytes_per_s=rates[best],
-            flops_per_s=max(self._kept(f"flops {dtype}", self._arithmetic, dtype) for dtype in sorted(dtypes)),
-            is_of_cache=best <= self._device.cache_bytes(),
+            bytes_per_s=bandwidth,
+            flops_per_s=max(self._kept(f"flops {dtype}", self._arithmetic, dtype) for dtype in dtypes),
+            is_of_cache=size <= self._device.cache_bytes(),
         )
+
+    def _best_bandwidth(self, needed: int, cache: str) -> tuple[int, float]:
+        """A warm cache serves what fits into it faster than memory does, so the probes start at the workload's size.
+
+        Small ones are slowed by their launch, so they go on growing until they get slower.
+        """
+        sizes, best = self._sizes(), (0, 0.0)
+        for size in [size for size in sizes if 4 * size > needed and cache == "warm"] or sizes[-1:]:
+            rate = self._kept(f"bytes {size}", self._bandwidth, size)
+            if rate < _PLAINLY_SLOWER * best[1]:
+                break
+            best = max(best, (size, rate), key=lambda each: each[1])
+        return best
 
     def _sizes(self) -> list[int]:
         """In steps of four, up to one that no cache holds."""

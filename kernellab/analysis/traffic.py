@@ -47,5 +47,5 @@ class TrafficCounter(Watcher):
             stored=sum(stored for _, stored in self._launches),
             operators=len(self._operators),
             operator_bytes=sum(self._operators),
-            is_complete=self._is_complete and not has_compiled_code,
+            is_complete=self._is_complete and bool(self._launches or self._operators) and not has_compiled_code,
         )

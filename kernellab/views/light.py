@@ -28,7 +28,7 @@ def target_name(grid: Grid) -> str | None:
 
 
 def bound_cell(bound: Bound | None) -> Words:
-    return Words(f"≥ {duration(bound.latency_ms)}", aside=bound.limit) if bound else Words("")
+    return Words(f"≥ {duration(bound.latency_ms)}", aside=f"({bound.limit})") if bound else Words("")
 
 
 def summary(grid: Grid) -> Iterator[Line]:
@@ -36,11 +36,10 @@ def summary(grid: Grid) -> Iterator[Line]:
     if rows := measured(grid):
         entry, cost, light = max(rows, key=lambda row: (row[1].flops or 0, row[1].bytes, row[2].share))
         if cost.is_traced and 0 < light.share <= 1:
-            share = "at least " * (cost.flops is None) + percent(light.share)
+            share = percent(light.share) + " or more" * (cost.flops is None)
             ceiling = "bandwidth" if light.bound.limit == "memory" else "FLOP/s"
-            yield note(
-                f"On {entry.label}, {entry.kernel} reaches {share} of this {_machine(grid)}'s measured {ceiling}, by estimate."
-            )
+            where = f"this {_machine(grid)}'s measured {ceiling}"
+            yield note(f"On {entry.label}, {entry.kernel} reaches an estimated {share} of {where}.")
 
 
 def tables(grid: Grid, labels: Sequence[str], has_costs: bool = True) -> Iterator[Block]:
@@ -63,7 +62,7 @@ def _kernel_table(grid: Grid, rows: Sequence[tuple[Entry, Cost, SpeedOfLight]]) 
         share = "≥ " * (cost.flops is None) + percent(light.share)
         row = [Words(entry.label), Words(entry.kernel), Words(at_least + three_digits(light.bytes_per_s / 1e9))]
         row.append(_count(light.flops_per_s))
-        row.append(Words(share, Tone.UNSURE if light.share > 1 else Tone.PLAIN, light.bound.limit))
+        row.append(Words(share, Tone.UNSURE if light.share > 1 else Tone.PLAIN, f"({light.bound.limit})"))
         row.append(Words("–" if light.score is None else f"{light.score:.2f}"))
         body.append(row + _traffic_cells(entry.evaluation.traffic, cost) * has_traffic)
     return Table(header + ["launches", "bytes requested"] * has_traffic, body, numbers_from=2)
@@ -81,7 +80,7 @@ def _traffic_cells(traffic: Traffic | None, cost: Cost) -> list[Words]:
 
 def _moved(count: int, cost: Cost) -> Words:
     is_comparable = cost.is_traced and cost.bytes
-    return Words(describe_bytes(count), aside=f"{factor(count / cost.bytes)} least" if is_comparable else "")
+    return Words(describe_bytes(count), aside=f"({factor(count / cost.bytes)} least)" if is_comparable else "")
 
 
 def _cost_table(grid: Grid, rows: Sequence[tuple[Entry, Cost, SpeedOfLight]]) -> Table:
@@ -108,10 +107,10 @@ def _explanations(grid: Grid, rows: Sequence[tuple[Entry, Cost, SpeedOfLight]]) 
     costs = [*(cost for _, cost, _ in rows), *(each.cost for each in grid.results.forecasts)]
     if rows:
         ceilings = [light.bound.ceiling for *_, light in rows]
-        low, high = (three_digits(pick(each.bytes_per_s for each in ceilings) / 1e9) for pick in (min, max))
-        cached = " (a warm cache is faster than memory)" * any(each.is_of_cache for each in ceilings)
+        rates = dict.fromkeys(three_digits(pick(each.bytes_per_s for each in ceilings) / 1e9) for pick in (min, max))
+        cached = " (by what fits into a warm cache)" * any(each.is_of_cache for each in ceilings)
         yield (
-            f"FLOPs and least bytes are estimates. This {_machine(grid)}'s measured ceiling is {low}{f' to {high}' * (low != high)} "
+            f"FLOPs and least bytes are estimates. This {_machine(grid)}'s measured ceiling is {' to '.join(rates)} "
             f"GB/s{cached} and {with_prefix(max(each.flops_per_s for each in ceilings))}FLOP/s. "
             f"A score is 0.5 at the time of {baseline_name(grid.baseline or 'reference')}, and 1 at the ceiling."
         )

@@ -227,7 +227,7 @@ def test_every_operator_of_a_training_step_is_known(name, device):
         (loss + sum(each(out, zeros) for each in losses)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
     assert costs.unknown == set()
-    assert 2.5 * products <= costs.products <= 3.1 * products
+    assert 2.4 * products <= costs.products <= 3.1 * products  # a first hidden state needs no gradient
 
 
 @pytest.mark.parametrize("way", ["foreach", "fused"])

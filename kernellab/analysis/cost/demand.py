@@ -30,7 +30,7 @@ class Demand:
     @property
     def input_bytes(self) -> int:
         """Those that must be read, and those that are updated in place."""
-        return sum(self._read_bytes(buffer) + self._updated[buffer].bytes for buffer in self._inputs)
+        return sum(min(self._read_bytes(buffer), buffer.bytes) + self._updated[buffer].bytes for buffer in self._inputs)
 
     @property
     def needs_blank_memory(self) -> bool:

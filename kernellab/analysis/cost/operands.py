@@ -83,7 +83,8 @@ def reads(call: Invocation) -> Iterator[Operand]:
     for at, (name, value) in enumerate(call.arguments.items()):
         is_overwritten = name in call.destinations or (at == 0 and name in call.mutated and _overwrites_first(call))
         gives_only_shape = call.name in _SHAPE_OF_SELF and name == ("other" if call.name == "type_as" else "self")
-        for tensor in () if is_overwritten or gives_only_shape else tensors_in(value):
+        is_repeated = name == "weight_buf"  # cuDNN's weights once more, in one piece
+        for tensor in () if is_overwritten or gives_only_shape or is_repeated else tensors_in(value):
             if id(tensor) not in seen:
                 seen.add(id(tensor))
                 yield _first_operand(call) if at == 0 and tensor is value else Operand(tensor)
@@ -127,8 +128,11 @@ def _indexed(call: Invocation) -> Operand:
     if name in ("take", "masked_select"):
         return Operand(tensor, share=min(call.output.numel() / max(tensor.numel(), 1), 1))
     if call["indices"] is None:
-        is_by_element = name.startswith(("gather", "scatter"))
-        return Operand(tensor, {call["dim"] % tensor.ndim: torch.atleast_1d(call["index"])}, is_by_element)
+        at, index = call["dim"] % tensor.ndim, torch.atleast_1d(call["index"])
+        if not name.startswith(("gather", "scatter")):
+            return Operand(tensor, {at: index})
+        reached = [*index.shape[:at], tensor.shape[at], *index.shape[at + 1 :]]
+        return Operand(tensor.detach().as_strided(reached, tensor.stride()), {at: index}, is_by_element=True)
     indices, at = {}, 0
     for index in call["indices"]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -145,7 +149,13 @@ def _indexed(call: Invocation) -> Operand:
 def _triangle(rows: int, columns: int, diagonal: int, is_upper: bool) -> float:
     if is_upper:
         rows, columns, diagonal = columns, rows, -diagonal
-    return sum(min(max(row + diagonal + 1, 0), columns) for row in range(rows)) / (rows * columns)
+
+    def first_rows(count: int) -> int:
+        """The elements in so many rows of a triangle that begins with one."""
+        growing = min(max(count, 0), columns)
+        return growing * (growing + 1) // 2 + max(count - columns, 0) * columns
+
+    return (first_rows(rows + diagonal) - first_rows(diagonal)) / (rows * columns)
 
 
 def _covered(call: Invocation) -> float:

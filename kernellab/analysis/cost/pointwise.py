@@ -69,7 +69,7 @@ _MOVES_OR_DRAWS = """
     slice_backward select_backward diagonal_backward upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_nearest_exact2d local_scalar_dense item one_hot zeros ones full eye arange linspace scalar_tensor
     zeros_like ones_like full_like new_zeros new_ones new_full tril_indices triu_indices rand randn randint randperm
-    rand_like randn_like randint_like uniform normal bernoulli random exponential
+    rand_like randn_like randint_like uniform normal bernoulli random exponential cudnn_init_dropout_state
 """
 
 

@@ -25,7 +25,7 @@ _WHOLE = {
     torch.nn.functional.rms_norm: torch.ops.aten.rms_norm.default,
     torch.rms_norm: torch.ops.aten.rms_norm.default,
 }
-_LEAVING_TORCH = {"data_ptr", "numpy", "__array__", "__dlpack__"}
+_TO_ADDRESS, _TO_VALUES = {"data_ptr", "__dlpack__"}, {"tolist", "numpy", "__array__"}
 _BY_LINE = {"softmax", "log_softmax", "safe_softmax"}
 _BY_ROW = {"native_layer_norm", "rms_norm", "fused_rms_norm"}
 
@@ -126,7 +126,7 @@ class Recorder(Watcher):
             # An operator from outside torch may look at any part of its arguments, or at none.
             [replace(self.touch(each), scale=_scale(call, each.tensor)) for each in read] if call.is_aten else [],
             list(map(self.touch, written)),
-            min((each.dtype for each in call.inputs if each.ndim), key=lambda dtype: dtype.itemsize, default=None),
+            call.inputs[0].dtype if work and work.products else None,
             sum(operand.bytes for operand in (*read, *written)),
             _line(call),
         )
@@ -144,9 +144,10 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
-        if name in _LEAVING_TORCH:
+        # Integers are mostly read to steer a loop, and floats to compute with.
+        if name in _TO_ADDRESS or (name in _TO_VALUES and args[0].is_floating_point() and args[0].numel() > 1):
             raise Untraceable("it computes outside torch's operators")
-        if name == "tolist":
+        if name in _TO_VALUES:
             recorder.steps.append(Step(name, Work(), [recorder.touch(Operand(args[0]))]))
         if name not in ("scaled_dot_product_attention", "rms_norm") or func not in _WHOLE:
             return func(*args, **kwargs)
