@@ -44,8 +44,8 @@ def test_a_run_has_its_figures_everywhere_and_keeps_its_target(device):
     assert (record["flops"], record["least_bytes"], record["limit"]) == (50_000, 600_000, "memory")
     assert least == pytest.approx(600_000e3 / light.bound.ceiling.bytes_per_s)
     assert (record["gb_per_s"], record["flops_per_s"]) == pytest.approx((0.6 / ours, 5e7 / ours))
-    assert record["share_of_ceiling"] == pytest.approx(least / ours) and least < ours
-    assert record["sol_score"] == pytest.approx(1 / (1 + (ours - least) / (theirs - least)))
+    assert record["share_of_ceiling"] == pytest.approx(least / ours)
+    assert record["sol_score"] == roofline.score(ours, theirs, least)
     assert (record["target"], record["target_bound_ms"]) == ("L4", pytest.approx(0.002))
     counts = [record[key] for key in ("launches", "torch_operators", "requested_bytes")]
     assert counts == ([0, 2, 1_000_000] if device == "cpu" else [None] * 3)

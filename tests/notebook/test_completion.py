@@ -49,6 +49,7 @@ def offered(notebook, text):
         ("%bench --all fu", ["fused"]),
         ("%bench --seed 1 fu", ["fused"]),
         ("%bench --rules ", ["strict", "sol", "flashinfer"]),
+        ("%bench --target h", ["h100", "h200"]),
         ("%bench --rules=so", ["--rules=sol"]),
         ("%bench --cache c", ["cold"]),
         ("%bench --device cp", ["cpu"]),
