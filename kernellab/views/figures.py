@@ -120,11 +120,11 @@ def roofline(
     figure, axes = _canvas(ROOFLINE_WIDTH, 210, left=50, bottom=40)
     points = [point for series in every for point in series.points]
     places = [*(point.x for point in points), *(peak / bandwidth for bandwidth, peak in roofs)]
-    left, right = min(places) / 4, max(places) * 4
+    left, right = min(places) / 16, max(places) * 4
     low = min(min(point.y for point in points) / 2, left * roofs[0][0])
     high = 3 * max(*(point.y for point in points), *(peak for _, peak in roofs))
-    for (bandwidth, peak), style, side in zip(reversed(roofs), ("-", "--"), (1, -1), strict=False):
-        ridge = peak / bandwidth
+    for (bandwidth, peak), side in zip(roofs, (-1, 1), strict=False):
+        ridge, style = peak / bandwidth, "-" if (bandwidth, peak) == roofs[-1] else "--"
         axes.plot([left, ridge, right], [left * bandwidth, peak, peak], color=_INK, linewidth=1.1, linestyle=style)
         middle = math.sqrt(left * ridge)
         beside = {"xytext": (-4 * side, 2 * side), "textcoords": "offset points", "fontsize": 7}
@@ -136,7 +136,7 @@ def roofline(
         x, y = [point.x for point in series.points], [point.y for point in series.points]
         size = 2.5 if len(x) > _MANY_POINTS else 5
         axes.plot(x, y, color=series.colour, marker=series.marker, markersize=size, markeredgewidth=0, linestyle="none")
-    axes.set(xscale="log", yscale="log", xlim=(left, right), ylim=(low, high), xlabel="FLOPs for each least byte")
+    axes.set(xscale="log", yscale="log", xlim=(left, right), ylim=(low, high), xlabel="FLOPs for each byte needed")
     _label(axes.xaxis, _round_numbers(left, right), _short)
     _label(axes.yaxis, _round_numbers(low, high), name_value)
     axes.grid(axis="y")

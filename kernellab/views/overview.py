@@ -41,14 +41,14 @@ def matrix(grid: Grid, labels: Sequence[str]) -> Table:
         header += [grid.time_heading if is_timed else "verdict", "speed-up"][:width]
         groups.append((name, width))
     if target := light.target_name(grid):
-        header, groups = [*header, "estimated bound"], [*groups, (target, 1)]
+        header, groups = [*header, "estimate"], [*groups, (target, 1)]
     rows = []
     for label in labels:
         entries = grid.by_workload[label]
         row = [Words(label), *([_baseline_time(grid.beside_baseline(label))] if apart else [])]
         for name, width in widths.items():
             row += _cells(entries.get(name), grid.baseline)[:width]
-        rows.append(row + [light.bound_cell(light.target_of(grid, label))] * bool(target))
+        rows.append(row + [light.bound_cell(light.target_of(grid, label), names_limit=False)] * bool(target))
     footer = []
     if len(grid.by_workload) > 1 and len(widths) > 1 and not sentences.unfinished(grid):
         footer = [Words("all workloads", Tone.QUIET), *[Words("")] * bool(apart)]

@@ -91,7 +91,7 @@ def test_one_emulated_call_is_counted_with_its_torch_operators():
     fused, apart = (trace.evaluation.traffic for trace in made.traces)
     assert fused == Traffic(launches=1, loaded=800, stored=400)
     assert apart == Traffic(launches=2, loaded=1600, stored=800, operators=1, operator_bytes=400)
-    assert all(words in repr(made) for words in ("2 + 1 torch op", "(2.33× least)", "an estimate for torch ops"))
+    assert all(words in repr(made) for words in ("2 + 1 op", "(2.33×)", "an estimate for torch's operators"))
 
 
 def test_cuda_traffic_is_of_global_memory_over_the_whole_grid():
