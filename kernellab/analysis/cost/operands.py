@@ -129,7 +129,7 @@ def _indexed(call: Invocation) -> Operand:
         return Operand(tensor, share=min(call.output.numel() / max(tensor.numel(), 1), 1))
     if call["indices"] is None:
         at, index = call["dim"] % tensor.ndim, torch.atleast_1d(call["index"])
-        if not name.startswith(("gather", "scatter")):
+        if not name.startswith(("gather", "scatter")) or not index.numel():
             return Operand(tensor, {at: index})
         reached = [*index.shape[:at], tensor.shape[at], *index.shape[at + 1 :]]
         return Operand(tensor.detach().as_strided(reached, tensor.stride()), {at: index}, is_by_element=True)

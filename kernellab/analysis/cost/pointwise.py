@@ -29,7 +29,8 @@ _POINTWISE = _by_name(
     {
         0: "clone copy to to_copy contiguous type_as where masked_fill fill zero",
         1: "relu threshold threshold_backward rsub floor_divide square dropout native_dropout native_dropout_backward",
-        2: "addcmul addcdiv hardtanh relu6 hardtanh_backward leaky_relu leaky_relu_backward prelu_kernel xlogy",
+        2: "addcmul addcdiv hardtanh relu6 hardtanh_backward leaky_relu leaky_relu_backward prelu_kernel xlogy"
+        " hardshrink_backward softshrink_backward",
         3: "lerp sigmoid silu sigmoid_backward tanh_backward softplus logit hardshrink softshrink hardsigmoid_backward",
         4: "elu selu celu elu_backward hardsigmoid glu log_sigmoid_forward logaddexp prelu_kernel_backward",
         5: "gelu mish hardswish hardswish_backward softplus_backward log_sigmoid_backward glu_backward",
@@ -44,7 +45,10 @@ _OVER_INPUT = _by_name(
     {
         1: "sum nansum mean prod amax amin max min argmax argmin any all count_nonzero cumsum cumprod cummax cummin"
         " embedding_dense_backward embedding_backward max_pool2d_with_indices_backward"
-        " max_pool3d_with_indices_backward adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d",
+        " max_pool3d_with_indices_backward adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d"
+        " adaptive_max_pool2d_backward topk equal col2im unfold_backward upsample_nearest1d_backward"
+        " upsample_nearest2d_backward upsample_nearest3d_backward reflection_pad1d_backward reflection_pad2d_backward"
+        " replication_pad1d_backward replication_pad2d_backward",
         2: "aminmax norm linalg_vector_norm linalg_powsum powsum amp_foreach_non_finite_check_and_unscale",
         4: "var std var_mean std_mean logsumexp logcumsumexp",
         SOFTMAX: "softmax log_softmax safe_softmax masked_softmax",
@@ -70,6 +74,7 @@ _MOVES_OR_DRAWS = """
     upsample_nearest_exact2d local_scalar_dense item one_hot zeros ones full eye arange linspace scalar_tensor
     zeros_like ones_like full_like new_zeros new_ones new_full tril_indices triu_indices rand randn randint randperm
     rand_like randn_like randint_like uniform normal bernoulli random exponential cudnn_init_dropout_state
+    chunk_cat split_with_sizes_copy permute_copy transpose_copy t_copy view_copy expand_copy efficientzerotensor
 """
 
 
@@ -160,6 +165,15 @@ def _pooling(call: Invocation) -> Work:
 @_formula("adaptive_avg_pool2d_backward adaptive_avg_pool3d_backward")
 def _spreading(call: Invocation) -> Work:
     return Work(others=call.output.numel())
+
+
+@_formula("upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d upsample_linear1d_backward")
+@_formula("upsample_bilinear2d_backward upsample_trilinear3d_backward upsample_bicubic2d_backward")
+def _interpolation(call: Invocation) -> Work:
+    """A weighted sum of each element's neighbours."""
+    resized = call[0] if call.name.endswith("backward") else call.output
+    neighbours = (4 if "cubic" in call.name else 2) ** (resized.ndim - 2)
+    return Work(others=resized.numel() * 2 * neighbours)
 
 
 @_formula("embedding_bag embedding_bag_forward_only")
