@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 from support import CUDA_ADD, TRITON_ADD, by_hand, kernel, needs_triton, observed, only, problem
-from views.made_up import Page, results
+from views.made_up import HOSTILE, Page, results
 
 import kernellab as kl
 from kernellab.analysis import roofline
@@ -154,9 +154,10 @@ def lit(made, cost, bytes_per_s):
 
 def test_pages_draw_a_roofline_and_explain_what_is_odd():
     pytest.importorskip("matplotlib")
-    many = lit(results([(rows, 8) for rows in range(1, 200)], ("a", "b")), Cost(flops=500, bytes=4000), 1e9)
+    many = lit(results([(rows, 8) for rows in range(1, 200)], ("a", HOSTILE)), Cost(flops=500, bytes=4000), 1e9)
     html = many._repr_html_()
     assert ("alt", "Roofline on the CPU, FLOP/s") in Page(html).attributes and len(html) < 144_000
+    assert "onerror" not in dict(Page(html).attributes)
     assert "Over 100% on" in html and "of 199 workloads are shown" in html and "H100 SXM" in html
     unknown = repr(lit(results([(1, 8)]), Cost(bytes=8, unknown="there is no formula for sort"), 1e12))
     assert "The FLOPs are unknown: there is no formula for sort." in unknown and unknown.count(" unknown ") == 2
