@@ -13,6 +13,7 @@ from ..tensors.dtypes import torch_dtype
 from ..tensors.inputs import load_safetensors, make_inputs
 from .activity import Party, Stage
 from .harness import Harness, Subject
+from .verdicts import uncounted
 
 
 def count_cost(harness: Harness, reference: Subject, workload: Workload, allocates: bool) -> Cost:
@@ -33,12 +34,6 @@ def count_cost(harness: Harness, reference: Subject, workload: Workload, allocat
         return uncounted(definition, workload, f"the reference cannot be traced, as {reason}")
     except Exception as error:
         return uncounted(definition, workload, f"tracing the reference failed: {describe(error).splitlines()[0]:.200}")
-
-
-def uncounted(definition: Definition, workload: Workload, reason: str) -> Cost:
-    """Whatever the reference does, its outputs have to be written."""
-    outputs = definition.model_copy(update={"inputs": {}}).count_bytes(workload.axes)
-    return Cost(bytes=outputs, unknown=reason, is_traced=False)
 
 
 def _hollow_inputs(definition: Definition, workload: Workload) -> list[object]:

@@ -7,9 +7,9 @@ from ..analysis.gpus import Peaks
 from ..spec.problem import Problem
 from ..spec.trace import Bound, Ceiling, Cost, Evaluation, Forecast
 from ..spec.workload import Workload
-from .costing import uncounted
 from .messages import Count
 from .session import Session
+from .verdicts import uncounted
 
 
 class Light:

@@ -3,7 +3,9 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from ..spec.trace import Environment, Evaluation, Status
+from ..spec.definition import Definition
+from ..spec.trace import Cost, Environment, Evaluation, Status
+from ..spec.workload import Workload
 from .activity import Activity, Party, Stage
 
 
@@ -17,3 +19,9 @@ def status_of_failure(activity: Activity, timed_out: bool = False) -> Status:
     if timed_out:
         return Status.TIMEOUT
     return Status.RUNTIME_ERROR if activity.stage == Stage.RUNNING else Status.COMPILE_ERROR
+
+
+def uncounted(definition: Definition, workload: Workload, reason: str) -> Cost:
+    """Whatever the reference does, its outputs have to be written."""
+    outputs = definition.model_copy(update={"inputs": {}}).count_bytes(workload.axes)
+    return Cost(bytes=outputs, unknown=reason, is_traced=False)
