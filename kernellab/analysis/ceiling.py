@@ -48,7 +48,7 @@ class Ceilings:
 
         Small ones are slowed by their launch, so they go on growing until they get slower.
         """
-        sizes, best = self._sizes(), (0, 0.0)
+        sizes, best = self._sizes, (0, 0.0)
         for size in [size for size in sizes if 4 * size > needed and cache == "warm"] or sizes[-1:]:
             rate = self._kept(f"bytes {size}", self._bandwidth, size)
             if rate < _PLAINLY_SLOWER * best[1]:
@@ -56,10 +56,11 @@ class Ceilings:
             best = max(best, (size, rate), key=lambda each: each[1])
         return best
 
+    @functools.cached_property
     def _sizes(self) -> list[int]:
         """In steps of four, up to one that no cache holds."""
-        sizes = [_SMALLEST_BYTES]
-        while sizes[-1] < 4 * self._device.cache_bytes() and 32 * sizes[-1] < self._device.available_memory():
+        sizes, enough = [_SMALLEST_BYTES], min(4 * self._device.cache_bytes(), self._device.available_memory() // 32)
+        while sizes[-1] < enough:
             sizes.append(4 * sizes[-1])
         return sizes
 

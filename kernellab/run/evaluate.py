@@ -61,7 +61,7 @@ class Evaluator:
         findings = [*self._observed.findings, *outcome.evaluation.findings]
         observed = {"findings": findings, "accesses": self._observed.accesses}
         outcome.evaluation = outcome.evaluation.model_copy(update=observed)
-        if not outcome.worker_is_harmed:
+        if not outcome.worker_is_harmed and not isinstance(request, Count):  # a count leaves no more than a task did
             gc.collect()
             self._device.release_memory()
         return outcome

@@ -1,4 +1,4 @@
-"""The status for a kernel that did not get as far as a comparison."""
+"""What stands for a comparison, or a count, that was not reached."""
 
 from datetime import UTC, datetime
 from typing import Any
