@@ -105,6 +105,20 @@ def test_a_lookup_needs_each_row_that_it_picks_once(look_up, device):
     assert function_cost(look_up, [torch.ones(1000, 16, device=device), tokens]).bytes == 3 * 64 + 32 + 4 * 64
 
 
+def test_a_loop_over_a_paged_cache_needs_only_its_pages(device):
+    def scores(q, cache, starts, pages):
+        keys, out = cache.float(), torch.zeros(len(q), device=q.device)
+        for at in range(len(q)):
+            out[at] = (keys[pages[int(starts[at]) : int(starts[at + 1])]] @ q[at]).sum()
+        return out
+
+    floats = [torch.ones(2, 16, device=device), torch.ones(1000, 16, dtype=torch.float16, device=device)]
+    cost = function_cost(
+        scores, [*floats, *(torch.tensor(each, device=device) for each in ([0, 2, 5], [9, 4, 7, 4, 1, 0]))]
+    )
+    assert (cost.flops, cost.bytes, cost.dtype) == (5 * 33, 128 + 4 * 32 + 3 * 8 + 5 * 8 + 8, "float16")
+
+
 def test_without_values_a_lookup_may_pick_one_row_throughout():
     tokens = hollow(4, dtype=torch.int64)
     assert function_cost(lambda table, at: table[at], [hollow(1000, 16), tokens]).bytes == 64 + 32 + 4 * 64
