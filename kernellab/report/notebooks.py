@@ -1,6 +1,7 @@
 """Reading a notebook's file, and running it."""
 
 import os
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -42,9 +43,10 @@ def execute(notebook: Any, path: Path) -> None:
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = []
+    sockets = tempfile.TemporaryDirectory()
     client = NotebookClient(
         notebook,
-        config=Config(KernelManager={"ip": "127.0.0.1"}),
+        config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets.name}/kernel"}),
         kernel_name=wanted if wanted in KernelSpecManager().find_kernel_specs() else "python3",
         resources={"metadata": {"path": str(path.absolute().parent)}},
         on_cell_execute=lambda cell, cell_index: begun.append(name_of(cell, cell_index + 1)),
@@ -53,7 +55,8 @@ def execute(notebook: Any, path: Path) -> None:
         startup_timeout=120,
     )
     try:
-        client.execute(env={**os.environ, EXPORTING: str(path.resolve())})
+        with sockets:
+            client.execute(env={**os.environ, EXPORTING: str(path.resolve())})
     except CellExecutionError as error:
         why = printable(f"{error.ename}: {error.evalue}")[:_MAX_ERROR_CHARACTERS]
         raise KernelLabError(f"{path}: {begun[-1]} failed, so no report was written.\n{why}") from None

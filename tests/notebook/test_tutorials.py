@@ -94,6 +94,17 @@ CLAIMS = {
         "report": ["Wrote .*line_means.html"],
         "solution-3": [right("maxima", 1)],
     },
+    "07_roofline_and_asm": {
+        "bound": [r"0\.8 FLOPs for each of 403 MB", "120 µs, set by memory"],
+        "bench-two-steps": [right("two_steps", 1), r" 2 +16\.8 MB \(2\.66×\)"],
+        "bench-sixteen-rows": [right("sixteen_rows", 1), r" 1 +6\.42 MB \(1\.02×\)"],
+        "asm-sixteen-rows": ["Registers spill", "STL", "LDL"],
+        "asm-one-row": ["No spills", "All global accesses are 128 bits"],
+        "bench-all": [right(name, 1) for name in ("two_steps", "sixteen_rows", "one_row")],
+        "asm-odd": ["No 128-bit global accesses", "not multiples of 16: n=4040"],
+        "solution-2": ["All global accesses are 128 bits"],
+        "solution-3": [right("known_width", 1)],
+    },
 }
 
 
