@@ -17,7 +17,8 @@ from ..errors import Unsupported, plural
 from ..openmp import threads_apart
 from .base import Device, Reading, Stopwatch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_OWN_MAPPING_BYTES, _USUAL_MMAP_MAX = 16 << 20, 65536
 _STACKS_PER_THREAD = 32 << 20
 _NOTICEABLE_SHARE = 0.15
 _LIBC = ctypes.CDLL(None)
@@ -27,6 +28,7 @@ class CpuDevice(Device):
     torch_device = torch.device("cpu")
     default_cache = "warm"
     overhead_ms = 0.005
+    _owns_allocator = False
     emulates = True
 
     def hardware(self) -> str:
@@ -92,7 +94,7 @@ class CpuDevice(Device):
 
     @contextmanager
     def steady(self) -> Iterator[None]:
-        with threads_apart(), unchecked():
+        with threads_apart(), unchecked(), _reusing_memory() if self._owns_allocator else nullcontext():
             yield
 
     def cuda_backend(self) -> Backend:
@@ -106,10 +108,9 @@ class CpuDevice(Device):
         torch.set_num_threads(min(torch.get_num_threads(), host.cores()))
         emulate_triton()
         stand_in.enter()
-        if hasattr(_LIBC, "mallopt"):
-            # Reuse freed memory, as torch does on a GPU. Otherwise a callable that allocates its outputs is timed
-            # with the page faults of a new mapping, and one that is handed them looks faster than it is.
-            _LIBC.mallopt(_M_MMAP_MAX, 0)
+        self._owns_allocator = hasattr(_LIBC, "mallopt")
+        if self._owns_allocator:
+            _LIBC.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
             _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
         if mapped := host.mapped_memory():
             # Let an allocation fail before the system starts killing processes, which may include the notebook.
@@ -151,6 +152,18 @@ def emulate_triton() -> None:
         from ..emulate.triton.driver import cpu_driver
 
         driver.set_active(cpu_driver())
+
+
+@contextmanager
+def _reusing_memory() -> Iterator[None]:
+    """As torch does on a GPU. Otherwise a callable that allocates its outputs is timed with the page faults of a new
+    mapping, and one that is handed them looks faster than it is. Only for a while, as holes in the heap waste memory.
+    """
+    _LIBC.mallopt(_M_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        _LIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
 
 
 def _time(call: Callable[[], Any]) -> Reading:
