@@ -28,5 +28,13 @@ def reachable() -> list[tuple[torch.UntypedStorage, int, int]]:
     return found
 
 
+def tensor_at(address: int) -> torch.Tensor | None:
+    """The bytes from there to the end of the tensor that holds it."""
+    for storage, start, end in reachable():
+        if start <= address < end:
+            return torch.empty(0, dtype=torch.uint8).set_(storage, address - storage.data_ptr(), (end - address,), (1,))
+    return None
+
+
 def _whole(storage: torch.UntypedStorage) -> tuple[int, int]:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()

@@ -4,7 +4,7 @@ A GPU runs nothing while it captures. Here the work is run, since later operator
 is undone when the capture ends.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..errors import KernelFault
 
 _T = TypeVar("_T")
+# Under inference_mode some of these arrive whole, and without the tags of their parts.
+_WAITING = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "argwhere", "nonzero_numpy"}
 _NAN_BYTE = 0xFF
 
 _captures: list["Capture"] = []
@@ -22,6 +24,12 @@ _captures: list["Capture"] = []
 
 def is_capturing() -> bool:
     return bool(_captures)
+
+
+def abandon_capture() -> None:
+    """After an error between `capture_begin` and `capture_end`."""
+    if _captures:
+        _captures[-1].end()
 
 
 def refuse_while_capturing(what: str) -> None:
@@ -45,6 +53,7 @@ class Capture(TorchDispatchMode):
         """Each with the tensors that it made, by their place in its result, and the memory to keep alive."""
         self._before: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
         """None for memory that the capture allocated."""
+        self._from_gpu: set[torch.UntypedStorage] = set()
         self._exit = ExitStack()
 
     @classmethod
@@ -58,6 +67,7 @@ class Capture(TorchDispatchMode):
         self._exit.enter_context(self)
         _captures.append(self)
         self._exit.callback(_captures.pop)
+        self._exit.callback(torch.set_rng_state, torch.get_rng_state())
 
     def end(self) -> None:
         self._exit.close()
@@ -67,9 +77,10 @@ class Capture(TorchDispatchMode):
             elif before.nbytes() == storage.nbytes():
                 storage.copy_(before)
         self._before.clear()
+        self._from_gpu.clear()
 
     def replay(self) -> None:
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             for run, made, _ in self._steps:
                 again = tree_leaves(run()) if made else run()
                 for place, tensor in made.items():
@@ -90,12 +101,15 @@ class Capture(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _waits(func, args, kwargs, self._before):
+        is_on_gpu = any(map(self._is_on_gpu, tree_leaves([args, kwargs])))
+        if is_on_gpu and _waits(func, args, kwargs):
             refuse_while_capturing(f"The operator {func.overloadpacket.__name__}")
         if torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
         changed = [given.get(each.name) for each in func._schema.arguments if each.alias_info and each.is_write]
+        if "batch_norm" in func.__name__:  # its schema does not say so
+            changed += [given.get("running_mean"), given.get("running_var")]
         # With shapes of their own, which a later `unsqueeze_` cannot change.
         calls = [(args, kwargs), tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))]
 
@@ -103,7 +117,13 @@ class Capture(TorchDispatchMode):
             positional, named = calls.pop(0) if len(calls) > 1 else calls[0]
             return func(*positional, **named)
 
-        return self.record(run, storages_of([args, kwargs]), storages_of(changed))
+        result = self.record(run, storages_of([args, kwargs]), storages_of(changed))
+        self._from_gpu.update(storages_of(result) if is_on_gpu else ())
+        return result
+
+    def _is_on_gpu(self, value: Any) -> bool:
+        """A 0-d tensor that owes nothing to a larger one may be meant for the host, where reading it is free."""
+        return isinstance(value, torch.Tensor) and (value.dim() > 0 or value.untyped_storage() in self._from_gpu)
 
 
 def storages_of(values: Any) -> list[torch.UntypedStorage]:
@@ -114,10 +134,10 @@ def _is_new(value: Any, used: list[torch.UntypedStorage]) -> bool:
     return isinstance(value, torch.Tensor) and value.untyped_storage() not in used
 
 
-def _waits(func: Any, args: Any, kwargs: Any, made: Container[torch.UntypedStorage]) -> bool:
-    """Indexing has to only with a mask. A 0-d tensor may have been meant for the host, where reading it is free."""
-    if func is torch.ops.aten._local_scalar_dense.default:
-        return (storage := args[0].untyped_storage()) in made or storage.nbytes() > args[0].nbytes
-    if func is torch.ops.aten.index.Tensor:
+def _waits(func: Any, args: Any, kwargs: Any) -> bool:
+    name = func.overloadpacket.__name__
+    if name == "index":
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return torch.Tag.dynamic_output_shape in func.tags and "output_size" not in kwargs and "one_hot" not in str(func)
+    if name in _WAITING or (name == "where" and len(args) == 1 and not kwargs):
+        return True
+    return torch.Tag.dynamic_output_shape in func.tags and "output_size" not in kwargs and name != "one_hot"

@@ -23,13 +23,15 @@ _HEADINGS = {f"h{level}": {"id"} for level in range(1, 7)}
 _FETCHING_STYLE = re.compile(r"url|image|src|import|\\", re.I)
 _IS_REMOTE = re.compile(r"\s*([a-z][\w+.-]*:)?//", re.I)
 _LINK = re.compile(r"\s*(https?:|mailto:|#|[^:]*$)", re.I)
+_CHECKBOX = re.compile(r'<input [^>]*type="checkbox"[^>]*>')
 _MAX_IMAGE_BYTES = 20_000_000
 _WRAPPERS = {"equation": "{}", "displaymath": "{}", "gather": r"\begin{{matrix}}{}\end{{matrix}}"}
 
 
 def markdown(text: str, folder: Path, attachments: Mapping[str, Any] | None = None) -> str:
     renderer = _Renderer(escape=False, exclude_anchor_links=True)
-    return inert(MarkdownWithMath(renderer=renderer).render(text), folder, attachments)
+    html = MarkdownWithMath(renderer=renderer).render(text)
+    return inert(_CHECKBOX.sub(lambda box: "☑ " if "checked" in box[0] else "☐ ", html), folder, attachments)
 
 
 def inert(html: str, folder: Path, attachments: Mapping[str, Any] | None = None) -> str:

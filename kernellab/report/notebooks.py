@@ -1,8 +1,11 @@
 """Reading a notebook's file, and running it."""
 
+import asyncio
 import os
+import signal
 import tempfile
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +46,26 @@ def execute(notebook: Any, path: Path) -> None:
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = []
+    interrupted = []
+
+    def take_over_interrupts(notebook: Any) -> None:
+        """nbclient's own handler tidies up beneath the cell that it is waiting for."""
+
+        def end_kernel() -> None:
+            interrupted.append(asyncio.ensure_future(manager.signal_kernel(signal.SIGKILL)))
+
+        manager: Any = client.km
+        with suppress(RuntimeError):  # in any thread but the main one
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, end_kernel)
+
     sockets = tempfile.TemporaryDirectory()
-    client = NotebookClient(
+    client: NotebookClient = NotebookClient(
         notebook,
         config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets.name}/kernel"}),
         kernel_name=wanted if wanted in KernelSpecManager().find_kernel_specs() else "python3",
         resources={"metadata": {"path": str(path.absolute().parent)}},
         on_cell_execute=lambda cell, cell_index: begun.append(name_of(cell, cell_index + 1)),
+        on_notebook_start=take_over_interrupts,
         record_timing=False,
         store_widget_state=False,
         startup_timeout=120,
@@ -61,4 +77,6 @@ def execute(notebook: Any, path: Path) -> None:
         why = printable(f"{error.ename}: {error.evalue}")[:_MAX_ERROR_CHARACTERS]
         raise KernelLabError(f"{path}: {begun[-1]} failed, so no report was written.\n{why}") from None
     except DeadKernelError:
+        if interrupted:
+            raise KeyboardInterrupt from None
         raise KernelLabError(f"{path}: the kernel died in {begun[-1]}, so no report was written.") from None

@@ -17,6 +17,7 @@ from ..spec.blobs import InputFile
 from ..spec.files import write_text
 from ..spec.problem import Problem
 from ..spec.recipe import BenchSettings, Recipe
+from ..spec.solution import Solution
 from ..spec.workload import SafetensorsInput, Workload
 from .bundle import Bundle, find_input
 from .comparison import Rerun
@@ -50,15 +51,17 @@ class Reproducer:
                 write_text(folder / module.path, module.content)
             files = {file.path: str(self._input(file, folder)) for file in record.input_files}
             workloads = {trace.workload.uuid: _with_files(trace.workload, files) for trace in record.traces}
-            problem = Problem(recipe.definition, list(workloads.values()))
-            with _working_in(folder):
-                return bench(
-                    *(Kernel(solution, problem) for solution in recipe.solutions),
-                    baseline=Kernel(recipe.baseline, problem) if recipe.baseline else None,
-                    all_workloads=self.all_workloads or was_on_cpu,
-                    progress=self.progress,
-                    **settings,
-                )
+            settings |= {"all_workloads": self.all_workloads or was_on_cpu, "progress": self.progress}
+            whole = Results(notes=["The run in the report was interrupted."] * record.interrupted)
+            for uuids, solutions in _by_workloads(record, recipe).items():
+                problem = Problem(recipe.definition, [workloads[uuid] for uuid in uuids])
+                baseline = Kernel(recipe.baseline, problem) if recipe.baseline else None
+                with _importing_from(folder):
+                    part = bench(*(Kernel(each, problem) for each in solutions), baseline=baseline, **settings)
+                whole = Results(whole.traces + part.traces, 0, part.interrupted, whole.notes + part.notes)
+                if part.interrupted:
+                    break
+            return whole
 
     def _input(self, file: InputFile, folder: Path) -> Path:
         if (content := self.bundle.content_of(file)) is not None:
@@ -73,6 +76,15 @@ class Reproducer:
         )
 
 
+def _by_workloads(record: Record, recipe: Recipe) -> dict[tuple[str, ...], list[Solution]]:
+    """One group, unless the run was interrupted. What had no verdict then may be what hung."""
+    groups: dict[tuple[str, ...], list[Solution]] = {}
+    for solution in recipe.solutions:
+        if uuids := tuple(trace.workload.uuid for trace in record.traces if trace.solution == solution.name):
+            groups.setdefault(uuids, []).append(solution)
+    return groups
+
+
 def _with_files(workload: Workload, files: dict[str, str]) -> Workload:
     inputs = dict(workload.inputs)
     for name, source in inputs.items():
@@ -84,11 +96,10 @@ def _with_files(workload: Workload, files: dict[str, str]) -> Workload:
 
 
 @contextlib.contextmanager
-def _working_in(folder: Path) -> Iterator[None]:
-    """The worker takes on our folder and path, and so finds the reference's modules."""
+def _importing_from(folder: Path) -> Iterator[None]:
+    """The worker takes on our path, and so finds the reference's modules."""
     sys.path.insert(0, str(folder))
     try:
-        with contextlib.chdir(folder):
-            yield
+        yield
     finally:
         sys.path.remove(str(folder))

@@ -10,7 +10,7 @@ from ..run.record import Record
 from ..spec.dtypes import describe_bytes
 from ..spec.trace import Environment
 from ..views import html, sentences
-from ..views.blocks import Block, Line, Tone, Words
+from ..views.blocks import Block, Line, Tone, Words, note
 from ..views.grid import Grid
 from .bundle import MAX_EMBEDDED_BYTES, Bundle
 from .markup import data_uri
@@ -33,8 +33,10 @@ def environments(records: Sequence[Record]) -> list[Environment]:
 def _verdict_row(record: Record, cell: int) -> str:
     grid = Grid(record.results())
     verdict: Block = sentences.unfinished(grid) or sentences.run_verdict(grid)
+    rules = record.recipe.settings.rules if record.recipe else "strict"
+    verdicts = [verdict, *[note(f"Judged by --rules {rules}.")] * (rules != "strict")]
     problems = ", ".join(dict.fromkeys(trace.definition for trace in record.traces))
-    return f'<tr><th><a href="#cell-{cell}">{escape(problems)}</a></th><td>{html.render([verdict])}</td></tr>'
+    return f'<tr><th><a href="#cell-{cell}">{escape(problems)}</a></th><td>{html.render(verdicts)}</td></tr>'
 
 
 def _facts(bundle: Bundle, name: str) -> Iterator[tuple[str, str]]:

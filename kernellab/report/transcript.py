@@ -1,6 +1,7 @@
 """The cells that a kernel has run, with their outputs. A kernel cannot ask its front end for them."""
 
 import os
+import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
@@ -70,10 +71,16 @@ class Transcript:
             self._listen(session)
 
     def notebook_file(self) -> Path | None:
-        """As Jupyter's server or VS Code named it when the kernel started."""
+        """As it was named when the kernel started. After a renaming, the latest here with a cell that has run."""
         name = os.environ.get("JPY_SESSION_NAME") or self._shell.user_ns.get("__vsc_ipynb_file__")
         places = [Path(name), Path(Path(name).name)] if self._kernel and name else []
-        return next((place for place in places if place.suffix == ".ipynb" and place.is_file()), None)
+        if named := next((place for place in places if place.suffix == ".ipynb" and place.is_file()), None):
+            return named
+        with suppress(OSError):
+            for file in sorted(Path().glob("*.ipynb"), key=os.path.getmtime, reverse=True) if places else ():
+                if not self._runs.keys().isdisjoint(re.findall(r'"id": "(.*?)"', file.read_text("utf-8", "replace"))):
+                    return file
+        return None
 
     def notebook(self) -> dict[str, Any]:
         """Where the notebook's file is known, it gives the cells their order, and the text between them."""
@@ -138,7 +145,7 @@ def _merged(saved: list[Cell], ran: list[Cell]) -> list[Cell]:
     last = max(placed, default=(0, 0))[0]
     end = next((at for at, cell in enumerate(saved) if at > last and cell["cell_type"] == "code"), len(saved))
     text = {(at, 0): cell for at, cell in enumerate(saved[:end]) if cell["cell_type"] != "code"}
-    return [cell for _, cell in sorted((text | placed).items())]
+    return [cell for _, cell in sorted((placed | text).items())]
 
 
 def _display_id(content: dict[str, Any]) -> str | None:

@@ -11,7 +11,7 @@ from ..run.results import Results
 from ..spec.files import StrPath, check_replaceable, write_text
 from ..views import show
 from . import notebooks
-from .bundle import is_report
+from .bundle import Bundle, is_report
 from .page import Origin, report_html
 from .transcript import Transcript, output_of
 
@@ -48,6 +48,11 @@ def write_transcript(transcript: Transcript, output: StrPath | None) -> Path:
     name = file.stem if file else Path(output or "report").stem
     target = _target(output or f"{name}.html")
     records = list(map(Record.of, show.shown_results))
+    if not records and target.is_file() and target.stat().st_size and Bundle.read(target).records:
+        raise BadInput(
+            f"No %bench has run since this kernel started, so {target}, which has results, is left as it is. "
+            "To report the outputs saved in the notebook, use the Report button or `kernellab report --no-execute`."
+        )
     write_text(target, report_html(transcript.notebook(), name, file.parent if file else Path(), Origin.LIVE, records))
     return target
 

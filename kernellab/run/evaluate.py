@@ -10,7 +10,7 @@ from .. import languages
 from ..analysis.ceiling import Ceilings
 from ..cxx.observations import Observations, collecting
 from ..devices.base import Device
-from ..errors import CompileError, RewardHack, StrayWrite, Unsupported
+from ..errors import CompileError, KernelFault, RewardHack, StrayWrite, Unsupported
 from ..languages.built import Built
 from ..languages.failures import describe, is_out_of_memory, translate
 from ..languages.python import reference_solution
@@ -123,10 +123,11 @@ class Evaluator:
 
     def _failure(self, error: BaseException) -> Outcome:
         activity = self._announcer.blame(error)
+        is_tampered = False
         try:
             self._harness.integrity.verify()  # what was replaced may be what failed
-        except RewardHack as hack:
-            error = hack
+        except RewardHack as hack:  # but a fault in the middle of a graph's capture is only that
+            error, is_tampered = error if isinstance(error, KernelFault) else hack, True
         ours, message, out_of_memory = translate(error), describe(error), is_out_of_memory(error)
         status = status_of_failure(activity)
         if isinstance(ours, RewardHack):
@@ -145,7 +146,7 @@ class Evaluator:
         except RuntimeError:
             harmed = True
         result = evaluation(status, self.environment, message=message)
-        return Outcome(evaluation=result, failed_in=activity, worker_is_harmed=harmed)
+        return Outcome(evaluation=result, failed_in=activity, worker_is_harmed=harmed or is_tampered)
 
 
 def _owner(solution: Solution) -> str:

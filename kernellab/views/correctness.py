@@ -88,7 +88,7 @@ def _where_wrong(mismatch: Mismatch) -> Iterator[Block]:
 
     if mismatch.error_map and mismatch.error_map[0]:
         png = figures.error_map(tuple(map(tuple, mismatch.error_map)), tuple(mismatch.shape))
-        title = f"Where {mismatch.name}{mismatch.shape} is wrong, in multiples of the allowed error (grey is right)"
+        title = f"Where {mismatch.name} is wrong, in multiples of the allowed error (grey is right)"
         yield Gallery([Figure(title, png, figures.MAP_WIDTH)])
     rows = [
         [f"{mismatch.name}{each.index}", *map(_value, (each.got, each.wanted)), _value(abs(each.got - each.wanted), 3)]

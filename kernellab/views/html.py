@@ -156,13 +156,14 @@ def _gallery(gallery: Gallery) -> str:
         f'src="data:image/png;base64,{base64.b64encode(each.png).decode()}"></div>'
         for each in gallery.figures
     )
-    return f'<div style="margin:6px 0"><div>{legend}</div>{figures}</div>'
+    return f'<div style="margin:6px 0"><div class="kl-legend">{legend}</div>{figures}</div>'
 
 
 def _pair(pair: Pair) -> str:
     output = "\n".join(map(_words, pair.output))
     if pair.summary:
-        output = f'<details><summary style="cursor:pointer">{_words(pair.summary)}</summary>{output}</details>'
+        summary = f'<summary style="cursor:pointer">{_words(pair.summary)}</summary>'
+        output = f'<details class="kl-instructions">{summary}{output}</details>'
     cells = [(4, _words(Words(pair.number, Tone.QUIET))), (51, _words(pair.source)), (44, output)]
     drawn = "".join(
         f'<div style="display:inline-block;vertical-align:top;width:{width - 1}%;margin-right:1%">{content}</div>'

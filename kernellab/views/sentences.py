@@ -10,7 +10,7 @@ from ..measure.intervals import overlap
 from ..spec.trace import Environment, Interval
 from .blocks import Block, Line, Progress, Tone, Words, note
 from .grid import Entry, Grid, baseline_name, some_of
-from .units import faster_or_slower
+from .units import faster_or_slower, is_vague
 
 _MAX_TIES, _MAX_NAMES, _MAX_NOTES = 6, 3, 12
 
@@ -138,9 +138,10 @@ def _speed(entries: Sequence[Entry]) -> str:
         return ""
     times = [entry.timed for entry in entries if entry.timed]
     baseline = baseline_name(times[0].baseline) + " on the CPU" * (entries[0].evaluation.environment.device == "cpu")
+    doubt = ", though the times are very noisy" * any(is_vague(timed.speedup_interval) for timed in times)
     if all(timed.is_tie for timed in times):
-        return f"ties with {baseline}"
-    return f"is {faster_or_slower(mean)} than {baseline}" + " (geometric mean)" * (len(times) > 1)
+        return f"ties with {baseline}{doubt}"
+    return f"is {faster_or_slower(mean)} than {baseline}" + " (geometric mean)" * (len(times) > 1) + doubt
 
 
 def _rivals(grid: Grid) -> int:

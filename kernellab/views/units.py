@@ -39,9 +39,13 @@ def faster_or_slower(speedup: float) -> str:
     return f"{factor(speedup)} faster" if speedup >= 1 else f"{factor(1 / max(speedup, 1e-12))} slower"
 
 
+def is_vague(interval: Interval | None) -> bool:
+    return interval is not None and interval[1] > 2 * interval[0]
+
+
 def margin(value: float, interval: Interval | None) -> str:
     """The longer side of the interval."""
     if interval is None or not value:
         return ""
     percent = 100 * max(value - interval[0], interval[1] - value) / value
-    return f"±{percent:.{int(percent < 9.95)}f}%"
+    return "±100% or more" if percent >= 100 else f"±{percent:.{int(percent < 9.95)}f}%"

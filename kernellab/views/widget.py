@@ -99,7 +99,7 @@ class ResultsWidget:
         count = len(self._grid.by_workload)
         pages = range(1, math.ceil(count / _PAGE_ROWS) + 1)
         ranges = {page: f"{(page - 1) * _PAGE_ROWS + 1} to {min(page * _PAGE_ROWS, count)}" for page in pages}
-        return {0: f"a selection of {count:,}", **ranges}
+        return {0: f"{dashboard.FULL.rows} of {count:,}", **ranges}
 
     def _draw_table(self) -> None:
         grid, page = self._grid, self._rows.value

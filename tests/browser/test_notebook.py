@@ -55,7 +55,7 @@ def work_the_widget(output):
     expect(workload).to_have_value("✗ N=256")
     expect(visible(output, "tail failed")).to_have_count(1)
     expect(visible(output, "56 of 256 elements")).to_have_count(1)
-    expect(output.get_by_role("img", name="Where out[256] is wrong")).to_be_visible()
+    expect(output.get_by_role("img", name="Where out is wrong")).to_be_visible()
     workload.select_option("✓ N=64")
     expect(visible(output, "tail is right")).to_have_count(1)
     kernel.select_option("✓ fast")
@@ -75,7 +75,7 @@ def see_it_once_and_whole(lab, is_trusted):
     expect(output.locator("style")).to_have_count(int(is_trusted))
     expect(visible(output, "56 of 256 elements")).to_have_count(1)
     output.locator("summary", has_text="Performance").click()
-    for picture in ("Where out[256] is wrong", "Speed-up over the reference"):
+    for picture in ("Where out is wrong", "Speed-up over the reference"):
         expect(output.get_by_role("img", name=picture)).to_be_visible()
     shown = output.inner_text()
     assert "History" in shown and not any(words in shown for words in ("model not found", "Loading widget"))

@@ -133,13 +133,57 @@ def test_a_capture_runs_nothing_and_a_replay_sees_new_values(gpu):
     assert count[[0, 99]].tolist() == [24, 11] and result[0, [0, 99]].tolist() == [34, 21]
 
 
-@pytest.mark.parametrize("wait", ["x.sum().item()", "x[x > 0]", "torch.cuda.synchronize()"])
-def test_a_capture_refuses_to_wait(wait):
-    with kl.cuda_stand_in(), pytest.raises(KernelFault, match="cannot capture"):
+@pytest.mark.parametrize("wait", ["x.sum().item()", "x[x > 0]", "torch.cuda.synchronize()", "x.tolist()", "x.cpu()"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_capture_refuses_to_wait_and_does_not_outlive_the_stand_in(wait, mode):
+    with pytest.raises(KernelFault, match="cannot capture"), kl.cuda_stand_in(), mode():
         x = torch.ones(4)
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            eval(wait, {"torch": torch, "x": x})
+        torch.cuda.CUDAGraph().capture_begin()
+        assert torch.tensor(4.0).sqrt().item() == 2
+        eval(wait, {"torch": torch, "x": x})
     assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_a_fault_during_a_capture_is_the_verdict():
+    waits = kernel("def run(x, y): torch.cuda.CUDAGraph().capture_begin(); x.sum().item()")
+    evaluation = only(kl.bench(waits, device="cpu"))
+    assert evaluation.status == "RUNTIME_ERROR" and "cannot capture" in evaluation.message
+
+
+def test_a_capture_leaves_statistics_and_random_numbers_alone():
+    with kl.cuda_stand_in():
+        norm, x, state = torch.nn.BatchNorm1d(3), torch.ones(4, 3), torch.get_rng_state()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            norm(x + torch.rand(4, 3))
+    assert not norm.running_mean.any() and torch.equal(state, torch.get_rng_state())
+
+
+def test_transfers_copy_and_nothing_else_does(gpu, tmp_path):
+    x = torch.ones(2, device="cuda")
+    for host in (x.cpu(), x.to("cpu")):
+        host.add_(1)
+        host.cuda().add_(1), host.to("cuda").add_(1)
+        assert host.tolist() == [2, 2] and host.cpu() is host
+    assert x.tolist() == [1, 1] and x.cuda() is x and x.to(x.device) is x
+    torch.save({"x": x, "device": x.device}, tmp_path / "saved")
+    assert all(torch.load(tmp_path / "saved", map_location=place)["x"].is_cuda for place in ("cuda", x.device))
+    with x.device, torch.autocast("cuda"):
+        assert (x[None] @ x[:, None]).dtype == torch.float16
+
+
+def test_a_launch_by_address_and_one_inside_torch_compile():
+    add = kernel(TRITON_ADD).add
+
+    @torch.compile(backend="eager")
+    def compiled(x):
+        add[(1,)](x, x, out := torch.empty_like(x), 100, BLOCK=128)
+        return out + 1
+
+    with kl.cuda_stand_in():
+        x, out = torch.ones(100), torch.zeros(100)
+        assert compiled(x).unique().tolist() == [3]
+        add.warmup(x, x, out, 100, BLOCK=128, grid=(1,))[1, 1, 1](x.data_ptr(), x.data_ptr(), out.data_ptr(), 100, 128)
+        assert out.unique().tolist() == [2]
 
 
 @triton.jit

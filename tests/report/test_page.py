@@ -83,6 +83,7 @@ def test_users_text_stays_text_and_comes_back_whole():
         (r"\begin{equation}x^2\end{equation}", "<msup>"),
         (r"$$\begin{aligned}a &= b \\ c &= d\end{aligned}$$", '<mtd columnalign="left">'),
         (r"$\left( x$", r"<code>\left( x</code>"),
+        ("- [x] done\n- [ ] not", "☑ done"),
         ("![a](attachment:a.png)", f'src="data:image/png;base64,{PNG}"'),
         ("![b](a%20b.png)", f'src="data:image/png;base64,{PNG}"'),
         ("![secret](n.ipynb)", '<img alt="secret">'),

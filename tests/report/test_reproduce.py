@@ -65,3 +65,12 @@ def test_the_help_says_that_it_runs_the_reports_code(capsys):
     with pytest.raises(SystemExit):
         main(["reproduce", "--help"])
     assert "runs the code in the report" in " ".join(capsys.readouterr().out.split())
+
+
+def test_what_an_interrupt_left_without_a_verdict_is_not_run(reproduce):
+    marks = kernel("def run(x, y): open('ran', 'w').close()", name="hung")
+    results = kl.bench(kernel("def run(x, y): return x + y"), marks, **QUICK)
+    results.interrupted = bool(results.traces.pop())
+    Path("ran").unlink()
+    status, out = reproduce(kl.write_report(results))
+    assert status == 0 and "was interrupted" in out and not Path("ran").exists()

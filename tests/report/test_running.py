@@ -1,16 +1,20 @@
 """`kernellab report` and `%report`, with real kernels."""
 
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from shells import Jupyter
-from support import ADD
+from support import ADD, wait_for
 from views.made_up import Page
 
 from kernellab.cli import main
 from kernellab.report.bundle import Bundle
+from kernellab.report.transcript import Transcript
 
 BENCH = ["%%definition add N=4" + ADD, "%%kernel k\ndef run(x, y): open('calls', 'a').write('.'); return x + y"]
 
@@ -61,3 +65,28 @@ def test_the_magic_in_a_terminal(shell):
     shell(*BENCH, "%bench --samples 6", "%report 'my report.html'")
     assert text_of("my report.html").count("✓ k is right on 1 of 1") == 1
     assert "give one file" in shell.error("%report my report.html")
+
+
+def test_a_new_kernel_does_not_replace_a_report_that_has_results(shell, monkeypatch):
+    shell(*BENCH, "%bench --samples 6", "%report")
+    monkeypatch.setattr("kernellab.views.show.shown_results", [])
+    assert "is left as it is" in shell.error("%report") and Bundle.read(Path("report.html")).records
+
+
+def test_a_renamed_notebook_is_found_by_its_cells(shell, monkeypatch):
+    monkeypatch.setenv("JPY_SESSION_NAME", "Untitled.ipynb")
+    transcript = Transcript(shell.ipython)
+    transcript._kernel = object()
+    shell.ipython.run_cell("pass", store_history=True, cell_id="its-own")
+    nbformat.write(new_notebook(cells=[new_code_cell("pass", id="its-own")]), "renamed.ipynb")
+    write("pass")
+    assert transcript.notebook_file() == Path("renamed.ipynb")
+
+
+def test_an_interrupt_ends_the_command_quietly():
+    write("import time; open('started', 'w').close(); time.sleep(100)")
+    with subprocess.Popen([sys.executable, "-m", "kernellab", "report", "n.ipynb"], stderr=subprocess.PIPE) as command:
+        wait_for(Path("started").exists)
+        command.send_signal(signal.SIGINT)
+        assert b"Traceback" not in command.communicate(timeout=60)[1]
+    assert command.returncode == 130 and not Path("n.html").exists()

@@ -97,3 +97,10 @@ def test_what_cannot_be_told_apart_is_called_a_tie():
 def test_one_line_answers_for_all_kernels(statuses, line):
     traces = [trace(name, status=status) for name, status in zip("abcd", statuses.split(), strict=False)]
     assert render([run_verdict(Grid(kl.Results(traces)))]) == line
+
+
+def test_a_speed_up_with_a_wide_interval_is_not_stated_firmly():
+    data = trace(speedup=4).model_dump()
+    data["evaluation"]["performance"] |= {"speedup_interval": (0.5, 40), "is_tie": True}
+    text = Page(kl.Results([kl.Trace(**data), trace(size=9)])._repr_html_()).text
+    assert "(geometric mean), though the times are very noisy" in text and "unclear, 4.00× ±100% or more" in text

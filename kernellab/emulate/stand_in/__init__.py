@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .. import graphs
 from . import api, tensors
 from .patching import Patch, state
 
@@ -38,6 +39,8 @@ def enter() -> None:
 def _leave() -> None:
     with _lock:
         state.depth -= 1
+        if not state.depth:
+            graphs.abandon_capture()
         while not state.depth and _replaced:
             owner, name, original = _replaced.pop()
             delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)

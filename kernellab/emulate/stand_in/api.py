@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
+import torch.nn.attention
 
 from ... import host
 from ..graphs import Capture, is_capturing, refuse_while_capturing
@@ -165,6 +166,8 @@ def patches() -> Iterator[Patch]:
     yield from for_users(torch.cuda, functions)
     yield from for_users(torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], functions["init"]))
     yield from for_users(torch.cuda.nvtx, {"range": Block})
+    yield from for_users(torch.nn.attention, {"sdpa_kernel": Block})  # the CPU has its own kinds of attention
+    yield from for_users(torch.backends.cuda, {"sdp_kernel": Block})
     accelerator = {"current_accelerator": lambda *_, **__: GPU, "current_device_index": functions["current_device"]}
     yield from for_users(torch.accelerator, functions | accelerator)
     classes = {"Event": Event, "Stream": Stream, "ExternalStream": Stream, "CUDAGraph": CUDAGraph, "graph": GraphBlock}

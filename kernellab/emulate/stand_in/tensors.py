@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..addresses import remember
+from ..graphs import refuse_while_capturing
 from .patching import Patch, for_users, is_user_calling, state
 
 _FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided
@@ -18,6 +20,8 @@ _FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty e
 _METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 _BASE: Any = torch._C.TensorBase
+_on_host = WeakIdKeyDictionary()
+"""What `cpu()` has returned. Any other tensor is taken to be on the GPU already."""
 _FIRST_GPU = torch.device("cuda", 0)
 
 
@@ -28,10 +32,21 @@ class FalseGpu(str):
     index: Any = 0
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FalseGpu) or other == _FIRST_GPU
+        return isinstance(other, FalseGpu) or other == (
+            _FIRST_GPU if is_user_calling() or not isinstance(other, str) else "cpu"
+        )
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return not (isinstance(other, FalseGpu) or other == _FIRST_GPU)
+
+    def __enter__(self) -> None:
+        """The CPU is the default device already."""
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.device, ("cpu",)
 
     def __hash__(self) -> int:
         return hash(_FIRST_GPU)
@@ -63,13 +78,15 @@ def patches() -> Iterator[Patch]:
             yield owner, name, _making_on_cpu(getattr(owner, name))
     for name, answer in (("is_cuda", True), ("is_cpu", False), ("device", GPU)):
         yield torch.Tensor, name, _false_property(getattr(_BASE, name), answer)
-    yield torch.Tensor, "to", _taking_device(_BASE.to, "device")
-    yield torch.Tensor, "cuda", lambda tensor, *_, **__: tensor
+    yield torch.Tensor, "to", _to
+    yield torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.clone() if tensor in _on_host else tensor
+    yield from for_users(torch.Tensor, {"cpu": _copy_to_host, "tolist": _to_list})
+    yield torch, "load", _loading_on_cpu(torch.load)
     yield torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor.clone()
     yield torch.Tensor, "data_ptr", _data_ptr
     yield from for_users(torch.Tensor, {"get_device": lambda _: 0, "record_stream": lambda *_: None})
-    yield DeviceContext, "__init__", _taking_device(DeviceContext.__init__, "device")
-    yield torch.autocast, "__init__", _taking_device(torch.autocast.__init__, "device_type")
+    yield DeviceContext, "__init__", _defaulting_to_cpu(DeviceContext.__init__)
+    yield torch.autocast, "__init__", _autocasting_on_cpu(torch.autocast.__init__)
     for name in ("mm", "bmm", "addmm", "baddbmm"):
         yield torch, name, _with_out_dtype(getattr(torch, name))
     yield torch, "Generator", _Generator
@@ -104,25 +121,69 @@ def _with_out_dtype(real: Callable[..., Any]) -> Callable[..., Any]:
 
 def _known_to_torchscript(wrapper: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
     """Or it would try to compile the wrapper."""
+    wrapper.__qualname__ = real.__name__  # by which pickle finds it
     if operator := _find_builtin(real):
         _register_builtin(wrapper, operator)
     return wrapper
 
 
-def _taking_device(real: Callable[..., Any], keyword: str) -> Callable[..., Any]:
-    @functools.wraps(real)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if keyword in kwargs:
-            kwargs[keyword] = on_cpu(kwargs[keyword])
-        return real(self, on_cpu(args[0]), *args[1:], **kwargs) if args else real(self, **kwargs)
+def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A transfer makes a copy, as it does between a GPU and its host."""
+    wanted = kwargs.get("device", args[0] if args else None)
+    if "device" in kwargs:
+        kwargs["device"] = on_cpu(wanted)
+    elif args:
+        args = on_cpu(wanted), *args[1:]
+    moved = _BASE.to(tensor, *args, **kwargs)
+    if on_cpu(wanted) is not wanted:
+        return moved.clone() if moved is tensor and tensor in _on_host else moved
+    is_to_host = isinstance(wanted, str | torch.device) and str(wanted) == "cpu"
+    return _copy_to_host(moved) if is_to_host and is_user_calling() else moved
 
-    return method
+
+def _copy_to_host(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    if tensor not in _on_host:
+        refuse_while_capturing("Copying to the CPU")
+        _on_host[tensor := _BASE.to(tensor, "cpu", copy=True)] = True
+    return tensor
+
+
+def _to_list(tensor: torch.Tensor) -> Any:
+    if tensor not in _on_host:
+        refuse_while_capturing("tolist")
+    return _BASE.tolist(tensor)
+
+
+def _loading_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return real(f, on_cpu(map_location), *args, **kwargs)
+
+    return load
+
+
+def _defaulting_to_cpu(real: Callable[..., None]) -> Callable[..., None]:
+    return lambda context, device: real(context, on_cpu(device))
+
+
+def _autocasting_on_cpu(real: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(real)
+    def begin(context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if on_cpu(device_type) is not device_type:
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        real(context, device_type, dtype, *args, **kwargs)
+
+    return begin
 
 
 def _false_property(real: Any, answer: Any) -> property:
-    return property(
-        lambda tensor: answer if is_user_calling() and _BASE.is_cpu.__get__(tensor) else real.__get__(tensor)
-    )
+    """The cost model's meta tensors must take the GPU's path too, but what is made on their device must stay hollow."""
+
+    def get(tensor: torch.Tensor) -> Any:
+        is_fooling = is_user_calling() and (_BASE.is_cpu.__get__(tensor) or (answer is True and tensor.is_meta))
+        return answer if is_fooling else real.__get__(tensor)
+
+    return property(get)
 
 
 def _data_ptr(tensor: torch.Tensor) -> int:

@@ -10,6 +10,7 @@ from triton.backends import Backend, backends
 from triton.backends.driver import DriverBase
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITFunction
 
 from .. import limits
 from ..stand_in.patching import state
@@ -106,10 +107,17 @@ def cpu_driver() -> CpuDriver:
     supports = CUDABackend.supports_target
     CUDABackend.supports_target = staticmethod(lambda target: supports(target) and type(target) is not FalseCudaTarget)
     choose_without_timing(CpuDriver)
+    _hide_from_torch_compile(JITFunction.run)
     if unload := getattr(CompiledKernel, "__del__", None):
         # Triton unloads a kernel through whichever driver is active by then, which may not be the one that loaded it.
         CompiledKernel.__del__ = functools.partialmethod(_unload_unless_ours, unload)
     return CpuDriver()
+
+
+def _hide_from_torch_compile(function: Any) -> None:
+    """Without a GPU it does not know a launch for one, and would compile Triton's Python and ours."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
 
 
 def _unload_unless_ours(kernel: Any, unload: Callable[[Any], None]) -> None:

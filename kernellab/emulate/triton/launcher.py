@@ -50,6 +50,7 @@ class Launcher:
         fields: list[int | float] = []
         for number, value in enumerate(values):
             if self._is_pointer[number]:
+                values[number] = value = addresses.tensor_at(value) if isinstance(value, int) else value
                 fields += (*self._extent(number, value), self._metadata.written[number])
             else:
                 fields += (value if self._is_float[number] else int(value) % 2**64, 0, 0)
