@@ -12,7 +12,7 @@ USES_LIBDEVICE = "/* Uses libdevice. */\n"
 _COMMON_FLAGS = ["-O2", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-D_GNU_SOURCE", "-w"]
 # The parts of -O3 that matter here. All of it takes longer to build, and unrolls short loops before vectorising them.
 _GCC_FLAGS = ["-ftree-vectorize", "-fvect-cost-model=dynamic", "-fpeel-loops", "-fdisable-tree-cunrolli"]
-_MOST_TO_VECTORISE, _MOST_TO_OPTIMISE = 3000, 8000
+_MOST_TO_VECTORISE, _MOST_TO_OPTIMISE = 3000, 6000
 
 
 class Fault(ctypes.Structure):
@@ -30,7 +30,7 @@ def _read(*names: str) -> str:
 def _flags(lines: int = 0) -> list[str]:
     """A huge kernel, such as a sort or a long `static_range`, trades its speed for a build of a few seconds."""
     if lines > _MOST_TO_VECTORISE:
-        return [*_COMMON_FLAGS, "-Og" if lines <= _MOST_TO_OPTIMISE else "-O0"]
+        return [*_COMMON_FLAGS, *(["-Og"] if lines <= _MOST_TO_OPTIMISE else ["-O0", "-DHUGE_KERNEL"])]
     return _COMMON_FLAGS if find_compiler().is_clang else _COMMON_FLAGS + _GCC_FLAGS
 
 
