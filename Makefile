@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRITONS := 3.6 3.8 3.9
+# Left out are slow tests of other things than Triton.
+OF_TRITON := not another_process and not torchs_compilers and not a_capture_runs_nothing
 
 .PHONY: lab demo test test-tritons test-gpu bench extension
 
@@ -24,7 +26,7 @@ test-tritons: $(INSTALLED)
 	for version in $(filter-out $(shell $(BIN)/python -c "import triton; print(triton.__version__[:3])"),$(TRITONS)); do \
 		folder=.venv/triton-$$version; \
 		test -d $$folder || $(BIN)/python -m pip install --quiet --no-deps --no-compile --target $$folder "triton==$$version.*" && \
-		PYTHONPATH=$$PWD/$$folder $(BIN)/python -m pytest -n 2 tests/emulate $(ARGS) || exit; \
+		PYTHONPATH=$$PWD/$$folder $(BIN)/python -m pytest -n 2 tests/emulate -k "$(OF_TRITON)" $(ARGS) || exit; \
 	done
 
 test-gpu: $(INSTALLED)

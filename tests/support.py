@@ -1,6 +1,7 @@
 """Small things that many tests use."""
 
 import json
+import os
 import textwrap
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
 
 needs_triton = pytest.mark.skipif(not host.has_triton(), reason="Triton is not installed")
+slow = pytest.mark.skipif(not os.environ.get("KERNELLAB_SLOW_TESTS"), reason="torch's own headers take long to build")
 
 ADD = """
 def run(x: "float32[N]", y: "float32[N]") -> "float32[N]":

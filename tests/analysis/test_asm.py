@@ -1,14 +1,13 @@
 """`asm`, from a kernel to its entries and their view."""
 
 import json
-import os
 import re
 from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from support import CUDA_ADD, TRITON_ADD, by_hand, kernel, needs_triton, problem
+from support import CUDA_ADD, TRITON_ADD, by_hand, kernel, needs_triton, problem, slow
 
 import kernellab as kl
 from kernellab.analysis.architectures import ARCHITECTURES
@@ -192,7 +191,7 @@ def test_the_launches_of_host_code():
     assert lines_with(second, "st.global", "ptx_lines") == {3} and (not second.sass or lines_with(second, "STG") == {3})
 
 
-@pytest.mark.skipif(not os.environ.get("KERNELLAB_SLOW_TESTS"), reason="nvcc takes minutes over torch's headers")
+@slow
 def test_the_launches_of_a_torch_extension():
     (entry,) = kl.asm(kernel(EXTENSION, problem(axes="N=2**30")), "sm_90", build_timeout=900)
     assert (entry.name, entry.grid, entry.occupancy, entry.limited_by) == (

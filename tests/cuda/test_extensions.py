@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import CUDA_ADD, kernel, only, problem, statuses
+from support import CUDA_ADD, kernel, only, problem, slow, statuses
 
 import kernellab as kl
 from kernellab.emulate.cuda import extension
@@ -104,6 +104,7 @@ def test_a_function_that_does_not_fit_is_bad_input():
         kernel(f"{HEAD}torch::Tensor forward(torch::Tensor x, torch::Tensor y) {{ return x; }}")
 
 
+@slow
 def test_what_the_small_headers_lack_is_built_with_torchs_own_and_still_checked():
     body = "TORCH_CHECK(x.is_cuda()); x = torch::flip(x, {0}).flip({0});"
     body += f"auto out = torch::empty({{std::min<int64_t>(x.numel(), 100)}}, torch::device(torch::kCUDA)); {LAUNCH}"

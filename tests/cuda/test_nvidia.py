@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import CUDA_ADD, ROOT, kernel
+from support import CUDA_ADD, ROOT, kernel, slow
 
 from kernellab.cxx import torch_build
 from kernellab.cxx.backend import Arguments
@@ -99,6 +99,7 @@ def test_a_host_function_gets_its_arguments_and_its_errors_are_told():
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA libraries to link")
+@slow
 def test_nvcc_builds_a_torch_extension_that_loads():
     # All of torch/extension.h would take nvcc minutes.
     source = f"#include <pybind11/pybind11.h>\n#include <c10/cuda/CUDAStream.h>\n{CUDA_ADD}"
