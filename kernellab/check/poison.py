@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..extents import span_bytes
+from ..modes import EagerMode
 from ..tensors.arena import GUARD_BYTES, Guard, poison_byte
 
 _FACTORIES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
-class PoisonedAllocations(TorchDispatchMode):
+class PoisonedAllocations(EagerMode):
     """It also puts a guard band after each. One before it would need a storage offset, which code can see."""
 
     supports_higher_order_operators = True
@@ -21,11 +21,6 @@ class PoisonedAllocations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._guarded: list[tuple[weakref.ref[torch.UntypedStorage], int, int, torch.Tensor]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Else torch imports its compiler, which takes seconds."""
-        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -9,10 +9,11 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import KernelFault
+from ..modes import EagerMode
 
 _T = TypeVar("_T")
 # Under inference_mode some of these arrive whole, and without the tags of their parts.
@@ -46,7 +47,7 @@ def launch(run: Callable[[], _T], touched: Callable[[], Iterable[torch.UntypedSt
         return _captures[-1].record(run, storages, storages)
 
 
-class Capture(TorchDispatchMode):
+class Capture(EagerMode):
     def __init__(self) -> None:
         super().__init__()
         self._steps: list[tuple[Callable[[], Any], dict[int, torch.Tensor], list[torch.UntypedStorage]]] = []
@@ -55,11 +56,6 @@ class Capture(TorchDispatchMode):
         """None for memory that the capture allocated."""
         self._from_gpu: set[torch.UntypedStorage] = set()
         self._exit = ExitStack()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Else torch imports its compiler, which takes seconds."""
-        return False
 
     def begin(self) -> None:
         if _captures:

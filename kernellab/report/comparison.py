@@ -9,7 +9,7 @@ from ..run.results import Results
 from ..spec.trace import Evaluation, Trace
 from ..views.blocks import Block, Line, Listing, Table, Words, note
 from ..views.grid import Entry, Grid
-from ..views.units import factor, margin
+from ..views.units import speedup_with_margin
 
 _MAX_REASONS = 3
 
@@ -69,7 +69,7 @@ def closing_page(reruns: Sequence[Rerun]) -> Iterator[Block]:
 def _speedup(evaluation: Evaluation | None) -> str:
     if evaluation is None or (timed := evaluation.performance) is None:
         return ""
-    figure = f"{factor(timed.speedup_factor)} {margin(timed.speedup_factor, timed.speedup_interval)}".strip()
+    figure = speedup_with_margin(timed)
     over = f" over {timed.baseline}" * (timed.baseline != "reference")
     return "tie, " * timed.is_tie + figure + over + " (CPU)" * (evaluation.environment.device == "cpu")
 

@@ -12,7 +12,7 @@ from . import light, sentences
 from .blocks import Block, Line, Listing, Table, Words, note
 from .checker import accesses_blocks, findings_blocks
 from .grid import Entry, Grid, some_of
-from .units import duration, factor, margin
+from .units import duration, margin, speedup_with_margin
 
 if TYPE_CHECKING:
     from ..run.results import Results, Timing
@@ -80,7 +80,7 @@ def _table(grid: Grid) -> Table:
             figures[0] = largest_error(correctness)
         if timed := entry.timed:
             ours, theirs = timed.latency_ms, timed.reference_latency_ms
-            speedup = f"{factor(timed.speedup_factor)} {margin(timed.speedup_factor, timed.speedup_interval)}".strip()
+            speedup = speedup_with_margin(timed)
             figures[1:] = (
                 f"{duration(ours)} {margin(ours, timed.latency_interval_ms)}".strip(),
                 str(len(timed.samples_ms) or ""),

@@ -1,6 +1,6 @@
 """Numbers as people read them."""
 
-from ..spec.trace import Interval
+from ..spec.trace import Interval, Performance
 
 
 def three_digits(value: float) -> str:
@@ -37,6 +37,10 @@ def with_prefix(value: float) -> str:
 
 def faster_or_slower(speedup: float) -> str:
     return f"{factor(speedup)} faster" if speedup >= 1 else f"{factor(1 / max(speedup, 1e-12))} slower"
+
+
+def speedup_with_margin(timed: Performance) -> str:
+    return f"{factor(timed.speedup_factor)} {margin(timed.speedup_factor, timed.speedup_interval)}".strip()
 
 
 def is_vague(interval: Interval | None) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...modes import EagerMode
 
 SMALL_BYTES = 1 << 20
 """Tensors up to this size are computed, since lengths and offsets in them may decide a launch."""
@@ -15,7 +16,7 @@ SMALL_BYTES = 1 << 20
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
-class Hollow(TorchDispatchMode):
+class Hollow(EagerMode):
     """An operation that takes or makes a large tensor gives zeros of the right layout, on pages yet untouched.
 
     Meta tensors would not do: Triton specialises on addresses, and C++ wants its tensors on a device.
@@ -27,11 +28,6 @@ class Hollow(TorchDispatchMode):
         self._is_large, self._has_launched = is_large, has_launched
         self._has_skipped = False
         self.has_read_made_up_value = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Else torch imports its compiler, which takes seconds."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

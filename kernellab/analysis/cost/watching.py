@@ -1,15 +1,10 @@
 """Looking on as operators run."""
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from ...modes import EagerMode
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(EagerMode):
     supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Else torch imports its compiler, which takes seconds."""
-        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

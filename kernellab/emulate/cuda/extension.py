@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...cxx import torch_build
 from ...errors import CompileError, plural
+from ...modes import EagerMode
 from .native import Library, PythonService, Space, address_of
 
 DTYPES = [
@@ -163,18 +163,13 @@ class RealTorchFunction:
                     self._library.remove_tensor(key)
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(EagerMode):
     """Tells the checker of each tensor that the C++ makes, for as long as its memory lives."""
 
     def __init__(self, library: Library) -> None:
         super().__init__()
         self._library = library
         self._storages: dict[int, Any] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Else torch imports its compiler, which takes seconds."""
-        return False
 
     def forget_freed(self) -> None:
         for key in [key for key, storage in self._storages.items() if storage.expired()]:

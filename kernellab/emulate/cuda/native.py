@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from ... import host
 from ...cxx.program import Program
 from ...cxx.types import open_library
 from ...errors import KernelFault
 from ...extents import byte_range
 from ...openmp import parallel_address
+from ..limits import multiprocessors
 from .build import LAYOUT, LIBRARY, build_runtime
 from .places import Places
 from .report import conclude
@@ -101,7 +101,7 @@ class Library:
     ) -> Iterator[None]:
         """Around a call into the library. Raises the fault that it met, if any."""
         with _one_call_at_a_time:
-            self._call.is_checked, self._call.cores = is_checked, min(torch.get_num_threads(), host.cores())
+            self._call.is_checked, self._call.cores = is_checked, multiprocessors()
             self._call.python = python and address_of(python)
             self.runtime.kernellab_begin(ctypes.byref(self._call))
             keys: list[int] = []
