@@ -24,7 +24,7 @@ MAGICS = {
     "%conform": "tools.conform.magic:MAGIC",
     "%%hotspots": "tools.profile:MAGIC",
 }
-PRELOADED = ("run.runner", "run.timing", "run.extremes", "analysis.cost.function")
+PRELOADED = ("run.runner", "run.timing", "run.extremes", "run.estimate", "analysis.cost.function")
 """What the fork server imports, so that no worker has to."""
 
 

@@ -1,7 +1,6 @@
 """The `kernellab` command: its parser, then a function for each subcommand."""
 
 import argparse
-import functools
 import os
 import sys
 import sysconfig
@@ -20,7 +19,7 @@ from ..run.results import Results
 from ..run.runner import telling
 from ..spec.loading import is_dataset, load_problem
 from ..spec.problem import Problem
-from ..spec.trace import traces_output
+from ..spec.trace import Trace, traces_output
 from ..tools.report import add_report_commands
 from ..views.blocks import erase_count, render_text, show_count, show_line
 from ..views.options import add_bench_options, bench_settings
@@ -124,7 +123,22 @@ def _bench(options: argparse.Namespace, axes: str) -> int:
     output = options.output and traces_output(options.output.expanduser(), {problem.name})
     if output:
         output.check()
-    progress = functools.partial(_show_progress, as_json=options.json)
+    printed: set[tuple[object, ...]] = set()
+
+    def print_new(traces: Sequence[Trace]) -> None:
+        for trace in traces if options.json else ():
+            key = trace.solution, trace.workload.uuid, trace.evaluation and trace.evaluation.status
+            if key not in printed:
+                printed.add(key)
+                erase_count()
+                print(trace.to_json(), flush=True)
+
+    def progress(results: Results) -> None:
+        # Each kernel's last trace is still to get the estimates of the workloads that are not run.
+        is_last = results._recipe and len(results.traces) > results.planned - len(results._recipe.solutions)
+        print_new([] if is_last and results._is_estimating else results.traces[-1:])
+        _show_progress(results)
+
     try:
         with telling(show_line):
             results = bench(
@@ -134,6 +148,7 @@ def _bench(options: argparse.Namespace, axes: str) -> int:
         erase_count()
     try:
         if options.json:
+            print_new(results.traces)
             for note in results.notes:
                 print(note, file=sys.stderr)
         else:
@@ -240,8 +255,5 @@ def _print(message: str) -> None:
     print(message.encode(encoding, errors="replace").decode(encoding), flush=True)
 
 
-def _show_progress(results: Results, as_json: bool = False) -> None:
-    if as_json and results.traces:
-        erase_count()
-        print(results.traces[-1].to_json(), flush=True)
+def _show_progress(results: Results) -> None:
     show_count(len(results.traces), results.planned)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..spec.trace import AccessCount, Finding
 from .program import Program, Type
+from .sample import Sampling
 
 if TYPE_CHECKING:
     import torch
@@ -98,8 +99,7 @@ class Observer:
         """Whether the emulator's checker is on."""
         self.is_reversed = False
         """Whether the emulator starts a launch's programs from the last."""
-        self.is_counting = False
-        """Whether a Triton launch also runs a few blocks of its PTX, for what their accesses cost."""
+        self.sampling: Sampling | None = None
         self.fault: Exception | None = None
 
     def lasting(self, fault: _Fault) -> _Fault:
@@ -137,12 +137,12 @@ class Observer:
             self.is_reversed = was_reversed
 
     @contextmanager
-    def counting(self) -> Iterator[None]:
-        was_counting, self.is_counting = self.is_counting, True
+    def only_sampling(self) -> Iterator[Sampling]:
+        self.sampling = Sampling()
         try:
-            yield
+            yield self.sampling
         finally:
-            self.is_counting = was_counting
+            self.sampling = None
 
     def note_launch(self, blocks: Iterable[int] = ()) -> None:
         """`blocks` are the lengths of its tiles, or of its block of threads."""

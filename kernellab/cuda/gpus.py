@@ -1,5 +1,6 @@
 """NVIDIA's GPUs: what a multiprocessor of each architecture holds, the occupancy that follows, and published peaks."""
 
+import functools
 import re
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -23,6 +24,10 @@ class Architecture:
     gpu: str
     """A well-known GPU of this architecture. Host code that asks about its device is told of this one."""
     multiprocessors: int
+    l1_bytes: int
+    """Of a multiprocessor, with its shared memory."""
+    float32_lanes: int = 128
+    float64_lanes: int = 2
 
     @property
     def name(self) -> str:
@@ -50,13 +55,17 @@ class Architecture:
 ARCHITECTURES = {
     entry.name: entry
     for entry in (
-        Architecture(75, 32, 16, 64 << 10, "T4", 40),
-        Architecture(80, 64, 32, 164 << 10, "A100", 108),
-        Architecture(86, 48, 16, 100 << 10, "RTX 3090", 82),
-        Architecture(87, 48, 16, 164 << 10, "Jetson AGX Orin", 16),
-        Architecture(89, 48, 24, 100 << 10, "RTX 4090", 128),
-        Architecture(90, 64, 32, 228 << 10, "H100", 132),
-        Architecture(100, 64, 32, 228 << 10, "B200", 148),
+        Architecture(75, 32, 16, 64 << 10, "T4", 40, 96 << 10, 64),
+        Architecture(80, 64, 32, 164 << 10, "A100", 108, 192 << 10, 64, 32),
+        Architecture(86, 48, 16, 100 << 10, "RTX 3090", 82, 128 << 10),
+        Architecture(87, 48, 16, 164 << 10, "Jetson AGX Orin", 16, 192 << 10),
+        Architecture(89, 48, 24, 100 << 10, "RTX 4090", 128, 128 << 10),
+        Architecture(90, 64, 32, 228 << 10, "H100", 132, 256 << 10, 128, 64),
+        Architecture(100, 64, 32, 228 << 10, "B200", 148, 256 << 10, 128, 64),
+        Architecture(103, 64, 32, 228 << 10, "B300", 148, 256 << 10),
+        Architecture(110, 48, 24, 228 << 10, "Jetson Thor", 20, 256 << 10),
+        Architecture(120, 48, 24, 100 << 10, "RTX 5090", 170, 128 << 10),
+        Architecture(121, 48, 24, 100 << 10, "GB10", 48, 128 << 10),
     )
 }
 
@@ -127,6 +136,12 @@ class Residency:
         return self.warps / self.architecture.max_warps
 
     @property
+    def l1_bytes(self) -> int:
+        """Each block's share of the cache that their shared memory leaves."""
+        own = self.shared_bytes + self.architecture.reserved_shared_bytes
+        return self.architecture.l1_bytes // max(self.blocks, 1) - own
+
+    @property
     def limited_by(self) -> list[Resource]:
         return [resource for resource, blocks in self.limits.items() if blocks == self.blocks]
 
@@ -148,7 +163,8 @@ def _round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
-# The peaks of some NVIDIA GPUs. They are second-hand: published figures, without sparsity, that were not measured.
+# Some NVIDIA GPUs. The figures are second-hand: those of NVIDIA's data sheets and architecture white papers, at the
+# boost clock and without sparsity. None was measured here. The limits above are those of CUDA's cuda_occupancy.h.
 
 
 @dataclass(frozen=True)
@@ -159,12 +175,22 @@ class Peaks:
     float32_tflops: float
     """Without TF32."""
     half_tflops: float
-    """For float16 and bfloat16 on tensor cores."""
+    """For float16 and bfloat16 on tensor cores, with sums in float32."""
+    multiprocessors: int
+    l2_mb: int
 
     @property
+    def short_name(self) -> str:
+        return self.name.removesuffix(" SXM").removesuffix(" 80 GB")
+
+    @property
+    def hertz(self) -> float:
+        return self.float32_tflops * 1e12 / (2 * self.architecture.float32_lanes * self.multiprocessors)
+
+    @functools.cached_property
     def architecture(self) -> Architecture:
         return replace(
-            ARCHITECTURES[f"sm_{self.capability}"], gpu=self.name.removesuffix(" SXM").removesuffix(" 80 GB")
+            ARCHITECTURES[f"sm_{self.capability}"], gpu=self.short_name, multiprocessors=self.multiprocessors
         )
 
     def ceiling(self, dtype: str) -> Ceiling:
@@ -177,13 +203,17 @@ class Peaks:
 
 
 TARGETS = {
-    "t4": Peaks("T4", 75, 320, 8.1, 65),
-    "l4": Peaks("L4", 89, 300, 30, 121),
-    "a100": Peaks("A100 80 GB", 80, 2039, 19.5, 312),
-    "rtx4090": Peaks("RTX 4090", 89, 1008, 83, 165),
-    "h100": Peaks("H100 SXM", 90, 3350, 67, 989),
-    "h200": Peaks("H200", 90, 4800, 67, 989),
-    "b200": Peaks("B200", 100, 7700, 75, 2250),
+    "t4": Peaks("T4", 75, 320, 8.1, 65, 40, 4),
+    "l4": Peaks("L4", 89, 300, 30, 121, 58, 48),
+    "a100": Peaks("A100 80 GB", 80, 2039, 19.5, 312, 108, 40),
+    "a4000": Peaks("RTX A4000", 86, 448, 19.2, 76.7, 48, 4),
+    "a6000": Peaks("RTX A6000", 86, 768, 38.7, 155, 84, 6),
+    "rtx3090": Peaks("RTX 3090", 86, 936, 35.6, 71, 82, 6),
+    "rtx4090": Peaks("RTX 4090", 89, 1008, 83, 165, 128, 72),
+    "rtx5090": Peaks("RTX 5090", 120, 1792, 104.8, 209.5, 170, 96),
+    "h100": Peaks("H100 SXM", 90, 3350, 67, 989, 132, 50),
+    "h200": Peaks("H200", 90, 4800, 67, 989, 132, 50),
+    "b200": Peaks("B200", 100, 7700, 75, 2250, 148, 126),
 }
 
 

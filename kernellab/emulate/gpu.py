@@ -13,7 +13,7 @@ import torch
 from .. import host
 from ..compat import EagerMode, is_wrapped, schema_of, tree_leaves, tree_map_only, without_dispatch_modes
 from ..cuda import gpus
-from ..cuda.backend import Recorder
+from ..cuda.backend import Observer, Recorder
 from ..errors import KernelFault
 from ..tensors import byte_range, tensors_of
 
@@ -52,9 +52,13 @@ def recording(given: Recorder) -> Iterator[None]:
         _posing.target, _posing.recorder = before, None
 
 
-def multiprocessors() -> int:
-    """As many as really run at once: a barrier across a persistent grid relies on that."""
+def threads() -> int:
     return min(torch.get_num_threads(), host.cores())
+
+
+def multiprocessors(observer: Observer | None) -> int:
+    """As many as really run at once, which a barrier across a persistent grid relies on. A sample has the target's."""
+    return target().multiprocessors if observer and observer.sampling else threads()
 
 
 # The tensors that would be in the host's memory. Any other is taken to be on the GPU.

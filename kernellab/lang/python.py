@@ -7,6 +7,7 @@ import builtins
 import functools
 import inspect
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -336,6 +337,12 @@ def reference_solution(definition: Definition, compiled: bool = False) -> Soluti
         spec=BuildSpec(languages=["pytorch"], entry_point="reference.py::run", destination_passing_style=False),
         sources=[SourceFile(path="reference.py", content=content)],
     )
+
+
+def compiles(solution: Solution) -> bool:
+    """Whether it uses torch.compile, whose kernels are not emulated."""
+    pattern = r"\btorch\.compile\b|\bfrom torch import .*\bcompile\b"
+    return any(re.search(pattern, source.content) for source in solution.sources)
 
 
 def reference_modules(problem: Problem, solutions: Iterable[Solution | None] = (), **options: bool) -> list[SourceFile]:

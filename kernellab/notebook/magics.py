@@ -257,7 +257,7 @@ class KernelLabMagics(Magics):
         options.on = self.state.find_cluster(options.on, namespace)
         output.begin()
         try:
-            with telling(output.interim):
+            with telling(output.interim, verdicts_first=True):
                 results = bench(
                     *kernels, axes=axes or None, baseline=baseline, progress=output.update, **bench_settings(options)
                 )

@@ -92,7 +92,8 @@ class _Forcing:
     def launch(self, real: Run, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         candidates = candidates_of(tuner, args, kwargs) if tuner is self.tuner else []
         if len(candidates) > 1 and self.check.harness.device.emulates and not self.has_run:
-            self._build_ahead([group[0] for group in self.ahead if group[0] in candidates], args, kwargs)
+            with self.check.harness.announcer.doing(stage=Stage.COMPILING):
+                build_ahead(tuner, [group[0] for group in self.ahead if group[0] in candidates], args, kwargs)
         for config in self.group if len(candidates) > 1 else ():
             if config in candidates:
                 try:
@@ -103,10 +104,9 @@ class _Forcing:
 
     def _launch_with(self, config: Any, real: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tuner, values = self.tuner, config.all_kwargs()
-        settings = ", ".join(f"{name}={value}" for name, value in values.items() if (name, value) != ("num_ctas", 1))
         which = f"configuration {self.configs.index(config) + 1} of {len(self.configs)} of {tuner.base_fn.__name__}"
         self.check.harness.announcer.begin_step(
-            f"{'After trials of' if self.has_trials else 'With'} {which} ({settings}):"
+            f"{'After trials of' if self.has_trials else 'With'} {which} ({describe(config)}):"
         )
         named = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **values}
         dtypes = [value.dtype for value in named.values() if hasattr(value, "dtype")]
@@ -127,15 +127,22 @@ class _Forcing:
         self.has_run = True
         return returned
 
-    def _build_ahead(self, configs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Side by side. Whatever fails here fails again in its own turn, where it is named."""
-        kernels = []
-        for config in configs:
-            with suppress(Exception):
-                if config.pre_hook:  # it may set a descriptor's block shape
-                    config.pre_hook({**self.tuner.nargs, **kwargs, **config.all_kwargs()})
-                kernels.append(self.tuner.fn.run(*args, **{**kwargs, **config.all_kwargs(), "warmup": True}))
-        if kernels and kernels[0].module is None:
-            with self.check.harness.announcer.doing(stage=Stage.COMPILING), ThreadPoolExecutor(host.cores()) as pool:
-                for kernel in kernels:
-                    pool.submit(getattr, kernel, "run")
+
+def describe(config: Any) -> str:
+    return ", ".join(
+        f"{name}={value}" for name, value in config.all_kwargs().items() if (name, value) != ("num_ctas", 1)
+    )
+
+
+def build_ahead(tuner: Any, configs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Side by side. Whatever fails here fails again in its own turn, where it is named."""
+    kernels = []
+    for config in configs:
+        with suppress(Exception):
+            if config.pre_hook:  # it may set a descriptor's block shape
+                config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
+            kernels.append(tuner.fn.run(*args, **{**kwargs, **config.all_kwargs(), "warmup": True}))
+    if any(kernel.module is None for kernel in kernels):
+        with ThreadPoolExecutor(host.cores()) as pool:
+            for kernel in kernels:
+                pool.submit(getattr, kernel, "run")

@@ -1,5 +1,6 @@
 """Checking and timing kernels on a problem's workloads."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -29,9 +30,9 @@ from ..spec.workload import Axes, Workload
 from ..worker import Worker, keep_worker_ready
 from ..worker.interrupts import deferred, interruptible, notes_of
 from ..worker.messages import Machine, WorkerError
-from .job import Job, bound_on
+from .job import Job, bound_on, trace_of
 from .results import Failure, Results
-from .runner import count, load, open_runner, too_large
+from .runner import LocalRunner, count, load, open_runner, tell, too_large
 
 _MOST_FORECASTS, _MOST_LISTED = 32, 4
 
@@ -78,6 +79,7 @@ def bench(
     problem, recipe, notes = _plan(kernels, axes, tune, baseline, checked_settings(settings), is_local=on is None)
     modules = home_modules(problem) if on is None else recipe.modules
     whole: dict[str, Any] = {"definition": recipe.definition, "baseline": recipe.baseline, "settings": recipe.settings}
+    whole["is_hurried"] = settings.get("budget") is None and not problem.definition.mesh
 
     def job(solutions: list[Solution], workload: Workload) -> Job:
         paths = {getattr(source, "path", None) for source in workload.inputs.values()}
@@ -102,17 +104,23 @@ def bench(
             workloads = _workloads_for(machine, problem, recipe.settings, results.notes)
             results._input_files = input_files(workloads, problem.blob_roots)
             results.planned = len(workloads) * len(recipe.solutions)
+            is_sampled = job([], workloads[0]).is_sampled_beside(machine.environment.device)
+            results._is_estimating = is_sampled and not recipe.settings.check_only
             report(results)
             jobs = (job(group, workload) for group in runner.groups(recipe.solutions) for workload in workloads)
             for _, trace in stack.enter_context(closing(runner.run(jobs))):
                 results.traces.append(trace)
                 report(results)
             results.notes += _odd_sizes(results, problem)
+            if is_sampled:
+                local = runner if isinstance(runner, LocalRunner) else stack.enter_context(closing(LocalRunner()))
+                _sample(results, local, functools.partial(job, recipe.solutions), report)
             if target := recipe.settings.target:
                 results.forecasts = _forecasts(problem, _not_run(problem, results)[:_MOST_FORECASTS], target)
     except KeyboardInterrupt as interrupt:
         results.interrupted = True
         results.notes += notes_of(interrupt)
+    results._is_estimating = False
     if on is None:
         keep_worker_ready()
     else:  # a cluster answers in any order
@@ -219,7 +227,8 @@ def _workloads_for(machine: Machine, problem: Problem, settings: Settings, notes
         if len(large) > _MOST_LISTED:
             listed.append("…")
         left_out = plural(len(large), "GPU-sized workload")
-        notes.append(f"Left out on a CPU: {left_out} ({'; '.join(listed)}). To run everything, add --all.")
+        how = "Left out on a CPU" if problem.definition.mesh else "Only sampled on a CPU, with no verdict"
+        notes.append(f"{how}: {left_out} ({'; '.join(listed)}). To run everything, add --all.")
         workloads = [workload for workload in workloads if not workload.gpu_sized]
     if all(too_large(problem.definition, workload, machine) for workload in workloads):
         raise BadInput(f"{origin_of(problem, workloads[0])}: {too_large(problem.definition, workloads[0], machine)}")
@@ -246,6 +255,43 @@ def _not_run(problem: Problem, results: Results) -> list[Workload]:
         if trace.evaluation and trace.evaluation.status != Status.UNSUPPORTED
     }
     return [workload for workload in problem.workloads if workload.uuid not in ran]
+
+
+def _sample(
+    results: Results, runner: LocalRunner, job_on: Callable[[Workload], Job], report: Callable[[Results], None]
+) -> None:
+    """Sample the workloads that were not run, for the kernels that are right so far. Then add any estimate put off."""
+    assert results._problem and results._recipe
+    traces, solutions = results.traces, {solution.name: solution for solution in results._recipe.solutions}
+    for workload in _not_run(results._problem, results)[:_MOST_FORECASTS]:
+        for name, solution in solutions.items():
+            own = {at: trace.evaluation for at, trace in enumerate(traces) if trace.solution == name}
+            statuses = {evaluation.status: evaluation for evaluation in own.values() if evaluation}
+            if statuses.keys() - {Status.UNSUPPORTED} != {Status.PASSED}:
+                continue
+            job, last = job_on(workload).timed_as(solution, statuses[Status.PASSED]), max(own)
+            tell(f"Sampling {job.describe()}…")
+            found = runner.sample(job, was_run=False)
+            if found.failure:
+                traces.append(trace_of(job, statuses[Status.PASSED].environment, found.failure))
+                results.planned += 1
+                # A kernel is judged once on a workload, so a verdict that it was too large gives way.
+                for at in [at for at in own if traces[at].workload.uuid == workload.uuid]:
+                    sampled = traces.pop(at).sampled
+                    traces[-1] = traces[-1].model_copy(update={"sampled": sampled})
+                    results.planned -= 1
+                report(results)
+            elif found.estimate and not job.settings.check_only:
+                sampled = [*(traces[last].sampled or ()), found.estimate]
+                traces[last] = traces[last].model_copy(update={"sampled": sampled})
+    workloads = {workload.uuid: workload for workload in results._problem.workloads}
+    for at, trace in enumerate(traces):
+        if (evaluation := trace.evaluation) and evaluation.performance and not evaluation.estimate:
+            job = job_on(workloads[trace.workload.uuid]).timed_as(solutions[trace.solution or ""], evaluation)
+            tell(f"Estimating {job.describe()}…")
+            found = runner.sample(job, was_run=True)
+            changes = {"estimate": found.estimate, "accesses": evaluation.accesses or found.accesses}
+            traces[at] = trace.model_copy(update={"evaluation": evaluation.model_copy(update=changes)})
 
 
 def _forecasts(problem: Problem, workloads: Sequence[Workload], target: str | None) -> list[Forecast]:

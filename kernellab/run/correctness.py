@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -23,6 +22,7 @@ from ..device.inputs import Rounds, load_safetensors
 from ..device.memory import Arena
 from ..errors import CompileError, KernelFault
 from ..lang.failures import describe
+from ..lang.python import compiles
 from ..spec.definition import check_constraints
 from ..spec.trace import AppliedTolerance, Correctness, Finding, Status, Traffic
 from ..spec.workload import Tolerance
@@ -33,7 +33,6 @@ from .subject import Call, Subject
 
 _SLOW_SECONDS = 1.0
 _DRAWS_FOR_AN_UPDATE = 16
-_COMPILES = re.compile(r"\btorch\.compile\b|\bfrom torch import .*\bcompile\b")
 _IGNORED_RETURN = (
     "The tensor that run returned was ignored: its parameters after the inputs, having no defaults, are the outputs."
 )
@@ -116,17 +115,6 @@ class CorrectnessCheck:
             if message := judge.distribution_objection(draw):
                 raise Failed(replace(latest, status=Status.INCORRECT_NUMERICAL, message=message), judge.answer, [])
 
-    def count_accesses(self) -> None:
-        """CUDA's are counted whenever it is checked. Triton's need a call of their own."""
-        observer, has_triton = self.harness.device.observer, "triton" in self.kernel.solution.spec.languages
-        if has_triton and self._counter and not self.is_slow:
-            call = self.prepare(self.kernel)
-            turn = self.harness.turn_of(Role.KERNEL, self.kernel.owner, Stage.COMPILING)
-            with observer.observing(seen := Observations()), observer.unchecked(), observer.counting(), turn:
-                call.function()
-            for count in seen.accesses:
-                self.seen.add(count)
-
     def sparing(self) -> AbstractContextManager[Any]:
         """The emulator's checker has seen the kernel at work by now, and a slow kernel is spared it."""
         return self._unchecked() if self.is_slow else nullcontext()
@@ -139,7 +127,7 @@ class CorrectnessCheck:
 
     def traffic(self) -> Traffic | None:
         """Of its second call: the first may autotune."""
-        has_compiled_code = any(_COMPILES.search(source.content) for source in self.kernel.solution.sources)
+        has_compiled_code = compiles(self.kernel.solution)
         return self._counter.traffic(has_compiled_code) if self._counter else None
 
     def making_inputs(self) -> AbstractContextManager[None]:

@@ -2,21 +2,34 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
 from .. import hooks
 from ..analysis import roofline
-from ..cuda.gpus import target_named
+from ..cuda.gpus import DEFAULT_TARGET, target_named
 from ..errors import BadInput
 from ..spec.base import Model
 from ..spec.definition import Definition
+from ..spec.estimate import Estimate
 from ..spec.inputs import InputFile, sha256_of
 from ..spec.problem import describe_axes
 from ..spec.settings import Settings
 from ..spec.solution import Solution, SourceFile
-from ..spec.trace import Bound, Ceiling, Cost, Environment, Evaluation, Outcome, Status, Trace, scrubbed, with_aliases
+from ..spec.trace import (
+    AccessCount,
+    Bound,
+    Ceiling,
+    Cost,
+    Environment,
+    Evaluation,
+    Outcome,
+    Status,
+    Trace,
+    scrubbed,
+    with_aliases,
+)
 from ..spec.workload import SafetensorsInput, Workload
 from ..worker.messages import Activity, Fault
 
@@ -32,6 +45,27 @@ class Job(Model):
     """The local ones that the reference imports, or that a solution imports and does not hold."""
     input_files: list[InputFile] = Field(default_factory=list)
     """Each is read at its `found_at`. Whoever moves a job to another machine points that at the copy there."""
+    is_hurried: bool = False
+    """Whether an emulated kernel is timed only briefly, as its estimate is what will be shown."""
+
+    def is_sampled_beside(self, device: str | None) -> bool:
+        """Whether its launches are also sampled for the target, when it runs on that device."""
+        return not self.definition.mesh and (device == "cpu" or bool(self.settings.target))
+
+    def timed_as(self, solution: Solution, outcome: Outcome) -> Self:
+        """That kernel's job, with the baseline only if that was what it was timed against."""
+        is_against = self.baseline and outcome.performance and outcome.performance.baseline == self.baseline.name
+        return self.only(solution, self.baseline if is_against else None)
+
+    def estimate(self, was_run: bool, **found: Any) -> Estimate:
+        workload, target = self.workload, target_named(self.settings.target or DEFAULT_TARGET).short_name
+        found |= {"axes": workload.axes, "scalars": workload.scalars, "workload": workload.uuid, "target": target}
+        baseline = self.baseline.name if self.baseline else "reference"
+        return scrubbed(Estimate(kernel=self.solution.name, baseline=baseline, was_run=was_run, **found))
+
+    def no_estimate(self, was_run: bool, fault: Fault) -> "Sampled":
+        reason = fault.message.partition("\n")[0]
+        return Sampled(estimate=self.estimate(was_run, caveats=[f"There is no estimate. {reason}"]))
 
     @property
     def solution(self) -> Solution:
@@ -77,6 +111,7 @@ class Attempt(BaseModel):
     printed: str = ""
     cost: Cost | None = None
     ceiling: Ceiling | None = None
+    estimate: Estimate | None = None
 
     @classmethod
     def of_fault(cls, fault: Fault, **seen: object) -> Self:
@@ -90,6 +125,14 @@ class Attempt(BaseModel):
     @property
     def passed(self) -> bool:
         return self.outcome.status == Status.PASSED
+
+
+class Sampled(BaseModel):
+    """What comes of sampling a kernel's launches."""
+
+    estimate: Estimate | None = None
+    accesses: list[AccessCount] = []
+    failure: Attempt | None = None
 
 
 def trace_of(job: Job, environment: Environment, attempt: Attempt) -> Trace:
@@ -111,6 +154,7 @@ def trace_of(job: Job, environment: Environment, attempt: Attempt) -> Trace:
         check_only=settings.check_only,
         cost=scrubbed(cost, folders),
         target=bound_on(settings.target, cost) if cost else None,
+        estimate=attempt.estimate,
     )
     solution = job.solution
     return Trace(

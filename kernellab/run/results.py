@@ -20,6 +20,7 @@ from ..files import MAX_FILE_BYTES, StrPath, file_path, read_text
 from ..hooks import Displayed
 from ..lang.kernel import Kernel
 from ..spec.base import FORMAT_VERSION, FormatVersion, Model
+from ..spec.estimate import Estimate
 from ..spec.inputs import InputFile, aliased
 from ..spec.problem import Problem
 from ..spec.settings import Recipe
@@ -107,12 +108,20 @@ class Results(Displayed):
     _recipe: Recipe | None = field(default=None, kw_only=True)
     _problem: Problem | None = field(default=None, kw_only=True)
     _input_files: list[InputFile] = field(default_factory=list, kw_only=True)
+    _is_estimating: bool = field(default=False, kw_only=True)
+    """Whether estimates are still to come."""
 
     @property
     def passed(self) -> bool:
         """Whether the run was finished, and every kernel was right on every workload."""
         finished = not self.interrupted and len(self.traces) >= max(self.planned, 1)
         return finished and all(trace.passed for trace in self.traces)
+
+    @property
+    def estimates(self) -> list[Estimate]:
+        """The time on the target GPU, and its reasons, for each right kernel on each workload, run or not."""
+        run = [trace.evaluation.estimate for trace in self.traces if trace.evaluation and trace.evaluation.estimate]
+        return run + [estimate for trace in self.traces for estimate in trace.sampled or ()]
 
     def __bool__(self) -> bool:
         """So that `assert bench(kernel)` can fail."""
@@ -139,14 +148,15 @@ class Results(Displayed):
     def best(self, kernel: str | None = None, /, **axes: Number) -> dict[str, Value]:
         """The tuned values of the quickest combination that is right on every workload, or on those with these `axes`.
 
-        Over several workloads, times are compared by their geometric mean. Of those that tie, one with fewer warnings
-        is preferred. Name the `kernel` if several were tuned.
+        Over several workloads, times are compared by their geometric mean. Without a GPU they are the estimates, on
+        the GPU-sized workloads if there are any. Of those that tie, one with fewer warnings is preferred. Name the
+        `kernel` if several were tuned.
         """
-        return dict(hooks.tune_ranking.best_of(self.traces, kernel, axes).tuning.values)
+        return dict(hooks.tune_ranking.best_of(self, kernel, axes).tuning.values)
 
     def best_kernel(self, kernel: str | None = None, /, **axes: Number) -> Kernel:
         """The kernel with the values that `best` gives, to call, bench or export."""
-        name = hooks.tune_ranking.best_of(self.traces, kernel, axes).name
+        name = hooks.tune_ranking.best_of(self, kernel, axes).name
         if not (self._problem and self._recipe and (solution := self._recipe.solution(name))):
             raise BadInput("Results from a file of traces hold no kernel. best() gives the values for its cell.")
         return Kernel(solution.model_copy(update={"tuning": None}), self._problem)
@@ -234,7 +244,12 @@ def _record(trace: Trace) -> dict[str, Any]:
 def _speed_of_light(result: Evaluation | None) -> dict[str, Any]:
     cost, roofline = (result.cost, result.speed_of_light) if result else (None, None)
     target, traffic = (result.target, result.traffic) if result else (None, None)
+    estimate = result and result.estimate
     return {
+        "estimate_ms": estimate and estimate.latency_ms,
+        "estimate_baseline_ms": estimate and estimate.baseline_latency_ms,
+        "estimate_limiter": estimate and estimate.limiter,
+        "estimate_target": estimate and estimate.target,
         "flops": cost and cost.flops,
         "least_bytes": cost and cost.bytes,
         "gb_per_s": roofline and roofline.bytes_per_s / 1e9,
@@ -278,7 +293,7 @@ EXPORTING = "KERNELLAB_EXPORTING"
 """The notebook's path, in the environment of a kernel that runs it for its report."""
 
 _BULKY: Any = {"performance": {"samples_ms", "baseline_samples_ms"}, "mismatches": True, "accesses": True}
-_BULKY |= dict.fromkeys(["cost", "speed_of_light", "target", "traffic"], True)
+_BULKY |= dict.fromkeys(["cost", "speed_of_light", "target", "traffic"], True) | {"estimate": {"launches"}}
 _MOST_SAMPLES = 12_000
 _DIGITS = 4
 
@@ -332,7 +347,8 @@ class Record(Model):
             whole = _compressed(self.model_dump(mode="json"))
             if limit is None or len(whole) <= limit:
                 return whole
-        data = self.model_dump(mode="json", exclude={"traces": {"__all__": {"evaluation": _BULKY}}})
+        bulky = {"evaluation": _BULKY, "sampled": {"__all__": {"launches"}}}
+        data = self.model_dump(mode="json", exclude={"traces": {"__all__": bulky}})
         for trace in data["traces"]:
             trace["evaluation"] = _rounded(trace["evaluation"])
         return _compressed(data | {"is_abridged": True})

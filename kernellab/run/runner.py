@@ -25,7 +25,7 @@ from ..spec.workload import Workload
 from ..worker import Worker
 from ..worker.interrupts import running
 from ..worker.messages import Activity, Machine, Role, Stage, WorkerError
-from .job import Attempt, Job, trace_of
+from .job import Attempt, Job, Sampled, trace_of
 from .results import Failure, load_failure, save_failure
 
 if TYPE_CHECKING:
@@ -39,17 +39,21 @@ _LEAST_BLOCK = 16
 # What a kernel leaks is given back this often.
 _MOST_JOBS_OF_A_PROCESS = 50
 
-_interim: ContextVar[Callable[[str], None]] = ContextVar("interim", default=lambda _: None)
+_listener: ContextVar[tuple[Callable[[str], None], bool]] = ContextVar("listener", default=(lambda _: None, False))
 
 
 @contextmanager
-def telling(tell: Callable[[str], None]) -> Iterator[None]:
-    """In here, `tell` gets a kernel's first verdict while its other configurations are checked."""
-    token = _interim.set(tell)
+def telling(tell: Callable[[str], None], verdicts_first: bool = False) -> Iterator[None]:
+    """In here, `tell` gets what is done between traces. With `verdicts_first`, estimates are left for the end."""
+    token = _listener.set((tell, verdicts_first))
     try:
         yield
     finally:
-        _interim.reset(token)
+        _listener.reset(token)
+
+
+def tell(words: str) -> None:
+    _listener.get()[0](words)
 
 
 class Runner(Protocol):
@@ -100,6 +104,9 @@ class LocalRunner:
         for job in jobs:
             yield from ((job, trace) for trace in self._series_for(job).traces(job))
 
+    def sample(self, job: Job, was_run: bool) -> Sampled:
+        return (self._series or self._series_for(job)).sample(job.for_worker(), was_run)
+
     def failure(self, job: Job) -> Failure:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "failure.safetensors")
@@ -118,8 +125,8 @@ class LocalRunner:
         return []
 
     def close(self) -> None:
-        for worker in filter(None, [self._unused, self._series.worker if self._series else None]):
-            worker.close()
+        for held in filter(None, [self._unused, self._series]):
+            held.close()
         self._unused = self._series = None
 
     def _take_worker(self, device: str | None) -> Worker:
@@ -144,6 +151,8 @@ class _Series:
         self.worker, self.shared, self._count = worker, _shared_part(first), 0
         self._unloadable: dict[str, Attempt] = {}
         self._probed: set[str] = set()
+        self._sampler: Worker | None = None
+        self._modules = first.modules
         worker.timeout, worker.build_timeout = first.settings.timeout, first.settings.build_timeout
         worker.add_modules(first.modules)
 
@@ -162,7 +171,29 @@ class _Series:
             if attempt.outcome.performance:
                 counted = counted or count(self.worker, here.only(solution), allocates=True)
                 attempt.cost, attempt.ceiling = counted
+                self._add_estimate(here.timed_as(solution, attempt.outcome), attempt)
             yield trace_of(job.only(solution), self.worker.machine.environment, attempt)
+
+    def _add_estimate(self, job: Job, attempt: Attempt) -> None:
+        if job.is_sampled_beside(self.worker.machine.environment.device) and not _listener.get()[1]:
+            found = self.sample(job, was_run=True)
+            attempt.estimate = found.estimate
+            attempt.outcome.accesses.extend([] if attempt.outcome.accesses else found.accesses)
+
+    def sample(self, job: Job, was_run: bool) -> Sampled:
+        """In a call of its own, so that a crash there costs only the estimate."""
+        if self._sampler is None:
+            is_on_cpu = self.worker.machine.environment.device == "cpu"
+            self._sampler = self.worker if is_on_cpu else Worker("cpu", modules=self._modules)
+        try:
+            with running(lambda: f"the estimate of {job.describe()}"):
+                return self._sampler.call(sample, job, was_run)
+        except WorkerError as error:
+            return job.no_estimate(was_run, error.fault)
+
+    def close(self) -> None:
+        for worker in filter(None, [self.worker, self._sampler]):
+            worker.close()
 
     def attempt(self, job: Job, save_failure_to: str | None = None) -> Attempt:
         try:
@@ -174,7 +205,7 @@ class _Series:
         return self._with_other_configurations(job, attempt, save_failure_to) if attempt.is_tuned else attempt
 
     def _with_other_configurations(self, job: Job, first: Attempt, save_failure_to: str | None) -> Attempt:
-        tell, so_far = _interim.get(), f"{job.describe()} is right with the configuration that was chosen."
+        so_far = f"{job.describe()} is right with the configuration that was chosen."
         tell(so_far)
         self.worker.on_step = lambda step: tell(
             f"{so_far} Checking it {step[:1].lower()}{step[1:-1]}…" if step else so_far
@@ -281,10 +312,9 @@ def evaluate(harness: "Harness", job: Job, is_probed: bool, save_failure_to: str
             if check.is_strict and not (is_costly and is_probed):
                 with check.sparing():
                     extremes.require_right(check, is_costly)
-        performance, notes = (None, []) if job.settings.check_only else PairedTiming(check, baseline).run()
+        performance = None if job.settings.check_only else PairedTiming(check, baseline).run()
+        notes = list(performance.cautions) if performance else []
         check.require_same_distribution()
-        if performance:
-            check.count_accesses()
         check.findings += _idleness(job, check.seen)
         return {"performance": performance, "notes": notes, "whole_block": _whole_block(job, check.seen)}
 
@@ -347,6 +377,15 @@ def uncounted(job: Job, reason: str) -> Cost:
     """Whatever the reference does, its outputs have to be written."""
     outputs = job.definition.model_copy(update={"inputs": {}}).count_bytes(job.workload.axes)
     return Cost(bytes=outputs, unknown=reason, is_traced=False)
+
+
+def sample(harness: "Harness", job: Job, was_run: bool) -> Sampled:
+    from .estimate import estimate
+
+    try:
+        return estimate(harness, job, was_run)
+    finally:
+        harness.device.release_memory()
 
 
 def load(harness: "Harness", solution: Solution, definition: Definition) -> None:

@@ -189,6 +189,7 @@ def _drift(times: list[float]) -> str | None:
 
 _CHANCE_OF_CHECK = 0.2
 _CHECKING_SHARE = 0.3
+_HURRIED_BUDGET = 0.01
 
 
 class PairedTiming(Subjects):
@@ -204,8 +205,7 @@ class PairedTiming(Subjects):
         self._judge: Judge | None = None
         self._call: Call | None = None
 
-    def run(self) -> tuple[Performance, list[str]]:
-        """The figures, and what makes them less sure."""
+    def run(self) -> Performance:
         harness, job = self._harness, self._check.job
         if self.count > 1 and (baseline := self._subjects[0]).role == Role.BASELINE:
             call = self._check.prepare(baseline)
@@ -215,7 +215,9 @@ class PairedTiming(Subjects):
             harness.late_work.accept_threads()
         with harness.announcer.doing(Role.KERNELLAB), harness.switches.of(None):
             disturbances = harness.device.monitor()
-            taken = sample(harness.device, self, job.settings, limit=job.settings.timeout / 4)
+            is_hurried = job.is_hurried and harness.device.emulates and self._check.seen.has_launched
+            settings = job.settings.model_copy(update={"budget": _HURRIED_BUDGET}) if is_hurried else job.settings
+            taken = sample(harness.device, self, settings, limit=job.settings.timeout / 4)
         notes = list(disturbances())
         for subject, samples in zip(self._subjects, taken, strict=True):
             name = "the reference" if subject.role == Role.REFERENCE else subject.solution.name
@@ -235,8 +237,9 @@ class PairedTiming(Subjects):
             samples_ms=ours.milliseconds,
             baseline_samples_ms=theirs.milliseconds,
             breakdowns=kernel.breakdowns(lambda: self._check.prepare(kernel), ours.milliseconds),
+            cautions=list(dict.fromkeys(notes)),
         )
-        return performance, list(dict.fromkeys(notes))
+        return performance
 
     def stopwatch(self, subject: int, device: Device, cache: str) -> Stopwatch:
         return self._subjects[subject].stopwatch(cache)

@@ -40,7 +40,7 @@ class Settings(Model):
     cache: Literal["warm", "cold"] | None = _option(None, "--cache", "default: cold on a GPU, warm on a CPU")
     ranks: Ranks = _option("turns", "--ranks", "how a mesh's ranks run: in turn, or on torch.distributed")
     target: str | None = _option(
-        None, "--target GPU", "a GPU such as a100: add its lower bound, and on a CPU compile for it"
+        None, "--target GPU", "the GPU to estimate for, and on a CPU to compile for (default: h100)"
     )
 
     @classmethod

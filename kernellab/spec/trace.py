@@ -12,8 +12,10 @@ from pydantic import Field, model_validator
 
 from ..errors import BadInput, first_few
 from ..files import MAX_FILE_BYTES, Output, parse_json
-from ..locations import Location, without_folders
+from ..locations import without_folders
 from .base import FORMAT_VERSION, FormatVersion, Model, Name
+from .estimate import Estimate
+from .estimate import SourceLine as SourceLine
 from .inputs import aliased
 from .solution import Tuning
 from .workload import SafetensorsInput, Scalar, Workload
@@ -88,16 +90,8 @@ class Performance(Model):
     samples_ms: list[float] = Field(default_factory=list)
     baseline_samples_ms: list[float] = Field(default_factory=list)
     breakdowns: list[Breakdown] = Field(default_factory=list)
-
-
-class SourceLine(Model):
-    file: str
-    line: int
-    text: str
-
-    @classmethod
-    def at(cls, place: Location) -> Self:
-        return cls(file=place.origin, line=place.line, text=place.text.strip())
+    cautions: list[str] = Field(default_factory=list)
+    """Those of the evaluation's notes that are about these times."""
 
 
 class Finding(Model):
@@ -281,6 +275,7 @@ class Evaluation(Outcome):
     speed_of_light: SpeedOfLight | None = None
     target: Bound | None = None
     """The bound on the GPU that `--target` named."""
+    estimate: Estimate | None = None
     sharding: Sharding | None = None
 
 
@@ -309,6 +304,8 @@ class Trace(Model):
     evaluation: Evaluation | None = None
     tuning: Tuning | None = None
     """Copied from the solution."""
+    sampled: list[Estimate] | None = None
+    """In a kernel's last trace: its estimates for the workloads that were not run."""
     job: JobStamp | None = None
     unfinished: Unfinished | None = None
     """Only in a file: its run had not ended when this line was written."""

@@ -29,13 +29,19 @@ def time_unit(milliseconds: float) -> tuple[str, float]:
     return next(((name, scale) for name, scale in units if milliseconds * scale < 999.5), ("s", 1e-3))
 
 
-def duration(milliseconds: float) -> str:
-    unit, scale = time_unit(milliseconds)
-    return f"{three_digits(milliseconds * scale)} {unit}"
+def two_digits(value: float) -> str:
+    """All that an estimate is worth."""
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:#.2g}"
 
 
-def factor(value: float) -> str:
-    return f"{three_digits(value)}×"
+def duration(milliseconds: float, is_rough: bool = False) -> str:
+    unit, scale = time_unit(float(f"{milliseconds:.2g}") if is_rough else milliseconds)
+    return f"{(two_digits if is_rough else three_digits)(milliseconds * scale)} {unit}"
+
+
+def factor(value: float, is_rough: bool = False) -> str:
+    return f"{(two_digits if is_rough else three_digits)(value)}×"
 
 
 def percent(share: float) -> str:
@@ -51,8 +57,8 @@ def with_prefix(value: float) -> str:
     return f"{value:,.3g} P"
 
 
-def faster_or_slower(speedup: float) -> str:
-    return f"{factor(speedup)} faster" if speedup >= 1 else f"{factor(1 / max(speedup, 1e-12))} slower"
+def faster_or_slower(speedup: float, is_rough: bool = False) -> str:
+    return f"{factor(max(speedup, 1 / max(speedup, 1e-12)), is_rough)} {'faster' if speedup >= 1 else 'slower'}"
 
 
 def speedup_with_margin(timed: Performance) -> str:
@@ -93,6 +99,8 @@ class Words:
     """Follows in smaller type."""
     shade: float | None = None
     """From 0 to 1, for a cell of a heat map."""
+    bar: float | None = None
+    """From 0 to 1: the length of a bar before the text, in a table."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +116,6 @@ class Table:
     rows: list[list[Words]]
     numbers_from: int | None = None
     """The first of the columns that are aligned right."""
-    groups: Sequence[tuple[str, int]] = ()
-    """Titles above the header, each with the number of columns that it spans."""
-    footer: Sequence[Words] = ()
     numbers_to: int | None = None
     """The first column after those, if text follows the numbers."""
 
@@ -228,7 +233,7 @@ def time_cell(milliseconds: float, interval: Interval | None) -> Words:
 
 # Blocks as plain text. Only the simpler ones have such a form.
 
-_SHADES = " ░▒▓█"
+_SHADES, _BAR_LETTERS = " ░▒▓█", 12
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -250,7 +255,8 @@ def render_text(blocks: Iterable[Block]) -> str:
 
 def _cell_text(cell: Words) -> str:
     shade = "" if cell.shade is None else " " + _SHADES[round(cell.shade * (len(_SHADES) - 1))]
-    return f"{cell.text} {cell.aside}".strip() + shade
+    bar = "" if cell.bar is None else f"{'█' * round(cell.bar * _BAR_LETTERS) or '▏':<{_BAR_LETTERS}} "
+    return bar + f"{cell.text} {cell.aside}".strip(" ") + shade
 
 
 def _block_text(block: Block) -> str:
@@ -308,7 +314,7 @@ COLOURS = {Tone.QUIET: "#7d7d7d", Tone.GOOD: "#1a85cc", Tone.BAD: "#d55e00", Ton
 
 _RULE = "1px solid rgba(128,128,128,0.3)"
 _MONOSPACE = "font-family:monospace;font-size:12px;line-height:1.5"
-_BAR_PIXELS, _TILING_PIXELS = 240, 144
+_BAR_PIXELS, _CELL_BAR_PIXELS, _TILING_PIXELS = 240, 110, 144
 _SHORT_CELL = 40
 _DEEPEST_SHADE = 0.6
 
@@ -405,21 +411,12 @@ def _progress(done: int, total: int) -> str:
 
 
 def _table(table: Table) -> str:
-    groups = "".join(
-        f'<th colspan="{span}" style="padding:3px 10px 0;text-align:{"center" if span > 1 else "right"}">'
-        f'<div style="border-bottom:{_RULE if span > 1 else 0}">{_escaped(title)}</div></th>'
-        for title, span in table.groups
-    )
-    titles = [Words(title, Tone.QUIET if groups else Tone.PLAIN) for title in table.header]
-    head = f"<tr>{groups}</tr>" + _row("td", titles, table.numbers) if groups else _row("th", titles, table.numbers)
+    head = _row("th", list(map(Words, table.header)), table.numbers)
     body = "".join(_row("td", cells, table.numbers) for cells in table.rows)
-    foot = (
-        f'<tfoot style="border-top:{_RULE}">{_row("td", table.footer, table.numbers)}</tfoot>' if table.footer else ""
-    )
+    style = "margin:6px 0;border-collapse:collapse;font-size:13px;table-layout:auto"
     return (
-        '<div style="overflow-x:auto"><table style="margin:6px 0;border-collapse:collapse;font-size:13px">'
-        f'<thead style="border-bottom:{_RULE}">{head}</thead><tbody>{body}</tbody>{foot}'
-        "</table></div>"
+        f'<div style="overflow-x:auto"><table style="{style}">'
+        f'<thead style="border-bottom:{_RULE}">{head}</thead><tbody>{body}</tbody></table></div>'
     )
 
 
@@ -432,8 +429,16 @@ def _row(tag: str, cells: Sequence[Words], numbers: range) -> str:
         if cell.shade is not None:  # grey would be lost on the shade
             content = f"{_escaped(cell.text)} <small>{_escaped(cell.aside)}</small>"
             style += f";{_tint(Tone.GOOD, _DEEPEST_SHADE * cell.shade)}"
+        if cell.bar is not None:
+            content = f"{_bar(cell.bar, cell.tone)} {content}"
         drawn.append(f'<{tag} style="text-align:{side};padding:3px 10px{style}">{content}</{tag}>')
     return f"<tr>{''.join(drawn)}</tr>"
+
+
+def _bar(length: float, tone: Tone) -> str:
+    colour = COLOURS[Tone.QUIET if tone == Tone.QUIET else Tone.GOOD]
+    style = f"width:{max(round(length * _CELL_BAR_PIXELS), 1)}px;height:9px;background-color:{colour}"
+    return f'<div style="display:inline-block;width:{_CELL_BAR_PIXELS}px"><div style="{style}"></div></div>'
 
 
 def _gallery(gallery: Gallery) -> str:

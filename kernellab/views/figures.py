@@ -29,7 +29,7 @@ from .blocks import COLOURS, Block, Figure, Gallery, Tone, duration, note, time_
 from .grid import Entry, Grid, baseline_name
 from .roofline import measured
 
-_WIDTH, _ROOFLINE_WIDTH, MAP_WIDTH = 260, 420, 620
+_WIDTH, _SWEEP_WIDTH, _ROOFLINE_WIDTH, MAP_WIDTH = 260, 360, 420, 620
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,9 @@ _LOOKS = [
     ("#d55e00", "v", "▼"),
     ("#56b4e9", "P", "✚"),
     ("#8f6bd6", "*", "★"),
+    ("#8c9e2c", "<", "◀"),
+    ("#b0703c", ">", "▶"),
+    ("#2ab5b0", "p", "⬟"),
 ]
 _BASELINE_LOOK = COLOURS[Tone.QUIET], "X", "✖"
 _MAX_LABELS, _MAX_LETTERS = 5, 44
@@ -73,46 +76,42 @@ _MAX_LABELS, _MAX_LETTERS = 5, 44
 
 def sweep_plots(grid: Grid, first: str) -> Iterator[Block]:
     """Time, throughput and speed-up across the workloads. If not all kernels fit, `first` is among those drawn."""
-    with_times = [name for name, own in grid.by_kernel.items() if any(entry.timed for entry in own)]
-    if not with_times:
-        yield note("Nothing was timed. A kernel is timed only if it is right, and never with --check-only.")
-        return
+    with_times = [name for name in grid.by_kernel if any(entry.timed for entry in grid.of_kernel(name))]
     looks, (sweep, places) = _looks(grid, first), _sweep(grid)
 
     def series(value: Callable[[Performance], tuple[float, Interval | None]], names: list[str]) -> list[Series]:
-        return [
-            Series(
-                *looks[name][:2],
-                tuple(_point(places[entry.label], *value(entry.timed)) for entry in own if entry.timed),
-            )
-            for name, own in grid.by_kernel.items()
-            if name in names
-        ]
+        every = []
+        for name in names:
+            values = [(places[entry.label], *value(entry.timed)) for entry in grid.of_kernel(name) if entry.timed]
+            points = (_point(x, y, None if grid.is_estimated else interval) for x, y, interval in values if y)
+            every.append(Series(*looks[name][:2], tuple(points)))
+        return every
 
-    def plot(title: str, every: list[Series], name: Callable[[float], str], level: float | None = None) -> Figure:
-        return Figure(title, _draw_sweep(sweep, tuple(every), name, level), _WIDTH)
+    def plot(title: str, every: list[Series], name: Callable[[float], str], level: float | None = None) -> None:
+        if any(curve.points for curve in every):
+            plots.append(Figure(title, _draw_sweep(sweep, tuple(every), name, level), _SWEEP_WIDTH))
 
-    shown = [name for name in with_times if name in looks]
+    shown, plots = [name for name in with_times if name in looks], list[Figure]()
     times = series(lambda timed: (timed.latency_ms, timed.latency_interval_ms), shown)
     legend = [(looks[name][2], looks[name][0], name) for name in shown]
     if grid.baseline and grid.baseline not in grid.by_kernel:
         times.append(_baseline_series(grid, places))
         legend.append((_BASELINE_LOOK[2], _BASELINE_LOOK[0], grid.baseline))
-    on_cpu = " on the CPU" if grid.is_on_cpu else ""
-    plots = [plot(f"Time{on_cpu}", times, _short_duration)]
-    if grid.recipe:
+    where = f" on the {grid.target}, estimated" if grid.is_estimated else " on the CPU" if grid.is_on_cpu else ""
+    plot(f"Time{where}", times, _short_duration)
+    speedups = series(lambda t: (t.speedup_factor, t.speedup_interval), [n for n in shown if n != grid.baseline])
+    title = f"Speed-up over {baseline_name(grid.baseline or '')}" + (", estimated" if grid.is_estimated else "")
+    plot(title, speedups, _short_factor, 1)
+    about = [] if grid.is_estimated else ["Vertical bars and bands are 95% confidence intervals."]
+    if grid.recipe and not grid.is_estimated:
         sizes = {places[label]: grid.least_bytes(label) or 0 for label in places}
-        plots.append(plot(f"Throughput{on_cpu}, GB/s", [_rates(curve, sizes) for curve in times], _short_number))
-    if compared := [name for name in shown if name != grid.baseline]:
-        speedups = series(lambda timed: (timed.speedup_factor, timed.speedup_interval), compared)
-        plots.append(plot(f"Speed-up over {baseline_name(grid.baseline or '')}", speedups, _short_factor, 1))
+        plot(f"Throughput{where}, GB/s", [_rates(curve, sizes) for curve in times], _short_number)
+        about.append("Throughput is the bytes that a workload needs, divided by the time.")
     yield Gallery(plots, legend)
-    about = "Vertical bars and bands are 95% confidence intervals."
-    if grid.recipe:
-        about += " Throughput is the bytes that a workload needs, divided by the time."
     if len(shown) < len(with_times):
-        about += f" {len(shown)} of {len(with_times)} kernels are drawn."
-    yield note(about)
+        about.append(f"{len(shown)} of {len(with_times)} kernels are drawn.")
+    if about:
+        yield note(" ".join(about))
 
 
 def roofline_plot(grid: Grid, first: str) -> Iterator[Block]:
@@ -162,7 +161,7 @@ def distributions(grid: Grid, entries: Sequence[Entry]) -> Iterator[Block]:
 
 
 def _looks(grid: Grid, first: str) -> dict[str, tuple[str, str, str]]:
-    timed = [name for name, own in grid.by_kernel.items() if any(entry.timed for entry in own)]
+    timed = [name for name in grid.by_kernel if any(entry.timed for entry in grid.of_kernel(name))]
     if first in timed[len(_LOOKS) :]:
         timed[len(_LOOKS) - 1] = first
     return dict(zip(timed, _LOOKS, strict=False))
@@ -192,6 +191,8 @@ def _point(place: float, value: float, interval: Interval | None) -> Point:
 
 def _baseline_series(grid: Grid, places: dict[str, float]) -> Series:
     points = [_point(places[label], *time) for label in grid.by_workload if (time := grid.baseline_time(label))]
+    if grid.is_estimated:
+        points = [_point(point.x, point.y, None) for point in points]
     return Series(*_BASELINE_LOOK[:2], tuple(points))
 
 
@@ -227,7 +228,7 @@ _STYLE = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], _INK),
     **dict.fromkeys(["axes.spines.top", "axes.spines.right", "text.parse_math"], False),
     **dict.fromkeys(["figure.facecolor", "axes.facecolor"], "none"),
-    "font.size": 8,
+    "font.size": 8.5,
     "axes.linewidth": 0.6,
     "axes.axisbelow": True,
     "grid.color": _INK,
@@ -259,7 +260,7 @@ def _draw_sweep(
     sweep: Sweep, every: tuple[Series, ...], name_value: Callable[[float], str], level: float | None
 ) -> Drawing:
     """Values across the workloads, with their intervals. A dashed line marks `level`."""
-    figure, axes = _canvas(_WIDTH, 190, left=58, bottom=40)
+    figure, axes = _canvas(_SWEEP_WIDTH, 220, left=62, bottom=42, right=24)
     for number, series in enumerate(every):
         points = sorted(series.points, key=lambda point: point.x)
         aside = (number - (len(every) - 1) / 2) * min(0.12, 0.6 / len(every)) if sweep.labels else 0
@@ -405,7 +406,7 @@ def _scale_sweep(axes: Axes, sweep: Sweep, values: Sequence[float]) -> None:
     axes.set_xlabel(sweep.name)
     if sweep.labels:
         axes.set_xlim(-0.5, len(sweep.labels) - 0.5)
-        axes.set_xticks(range(len(sweep.labels)), sweep.labels, fontsize=7)
+        axes.set_xticks(range(len(sweep.labels)), sweep.labels, fontsize=8)
         return
     is_logarithmic = (
         values[0] > 0 and values[-1] / values[0] > _WIDE_RANGE and values[len(values) // 2] < values[-1] / 3

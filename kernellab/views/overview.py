@@ -1,17 +1,15 @@
-"""What is said about a run as a whole: its verdict, its table, the notes under that, and times by stage or rank."""
+"""What is said about a run as a whole: its verdict, the notes under its table, and times by stage or rank."""
 
-import itertools
-import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from .. import hooks
 from ..errors import plural
-from ..run.intervals import NOISE_NOTE, TIE_MARGIN, is_vague, overlap
-from ..spec.trace import Breakdown, Environment, Interval
+from ..run.intervals import NOISE_NOTE, is_vague
+from ..spec.trace import Breakdown, Environment, Performance
 from ..worker.interrupts import STOPPED
-from . import roofline
+from . import roofline, why
 from .blocks import (
     Banner,
     Block,
@@ -22,21 +20,17 @@ from .blocks import (
     Tone,
     Words,
     duration,
-    factor,
     faster_or_slower,
-    margin,
     note,
     percent,
-    render_text,
-    tie_word,
     time_cell,
 )
-from .grid import Entry, Grid, baseline_name, some_of
+from .grid import TOO_CLOSE, Entry, Grid, baseline_name, some_of
 from .per_kernel import wasteful_accesses
 
 NOT_TIMED = "Checked, but not timed (--check-only)."
 
-_MAX_TIES, _MAX_NAMES, _MAX_NOTES, _MAX_LOOSE_CAUTIONS, _MAX_ACCESS_NOTES = 6, 3, 12, 2, 4
+_MAX_NAMES, _MAX_NOTES, _MAX_LOOSE_CAUTIONS, _MAX_ACCESS_NOTES = 3, 12, 2, 4
 
 
 # The verdict: is it right, and is it faster?
@@ -60,7 +54,8 @@ def what_was_stopped(texts: Iterable[str]) -> str:
     return "".join(f" {text}" for text in texts if text.startswith(STOPPED))
 
 
-def kernel_verdict(name: str, entries: Sequence[Entry]) -> Line:
+def kernel_verdict(grid: Grid, name: str) -> Line:
+    entries = grid.by_kernel[name]
     tones, total = Counter(entry.verdict.tone for entry in entries), plural(len(entries), "workload")
     if tones[Tone.BAD]:
         return Line(Words(f"✗ {name} failed", Tone.BAD), Words(f"on {tones[Tone.BAD]} of {total}."))
@@ -69,7 +64,7 @@ def kernel_verdict(name: str, entries: Sequence[Entry]) -> Line:
     if tones[Tone.UNSURE]:
         return Line(Words(f"? {name} could not be checked", Tone.UNSURE), Words(f"on {tones[Tone.UNSURE]} of {total}."))
     rest = f"on {len(entries)} of {total}"
-    rest += f", and {pace}." if (pace := speed(entries)) else "."
+    rest += f", and {pace}." if (pace := speed(grid, name)) else "."
     if _has_warnings(entries):
         rest += " It has warnings."
     return Line(Words(f"✓ {name} is right", Tone.GOOD), Words(rest))
@@ -78,9 +73,9 @@ def kernel_verdict(name: str, entries: Sequence[Entry]) -> Line:
 def run_verdict(grid: Grid) -> Line:
     """One line, however many kernels there are."""
     if len(grid.by_kernel) == 1:
-        return kernel_verdict(*next(iter(grid.by_kernel.items())))
+        return kernel_verdict(grid, *grid.by_kernel)
     right = [name for name, own in grid.by_kernel.items() if all(entry.passed for entry in own)]
-    wrong = [name for name, own in grid.by_kernel.items() if any(entry.verdict.tone == Tone.BAD for entry in own)]
+    wrong = [name for name, own in grid.by_kernel.items() if any(entry.has_failed for entry in own)]
     unsure = [name for name in grid.by_kernel if name not in right + wrong]
     rest = []
     if wrong:
@@ -94,23 +89,31 @@ def run_verdict(grid: Grid) -> Line:
     if right and (wrong or unsure):
         rest.append(f"{_names(right)} {'is' if len(right) == 1 else 'are'} right.")
     if best := fastest(grid):
-        compared = sum(mean_speedup(own) is not None for own in grid.by_kernel.values())
-        subject = "It" if right == [best] else f"At best, {best}" if compared > 1 else best
-        rest.append(f"{subject} {speed(grid.by_kernel[best])}.")
+        subject = "It" if right == [best] else f"At best, {best}" if len(_contenders(grid)) > 1 else best
+        rest.append(f"{subject} {speed(grid, best)}.")
+        times = _telling_times(grid, best)
+        if right != [best] and 0 < mean_speedup(times) < 1 and not all(timed.is_tie for timed in times):
+            rest.append(f"{capitalized(baseline_name(times[0].baseline))} wins.")
     if warned := [name for name in right if _has_warnings(grid.by_kernel[name])]:
         rest.append(f"{_names(warned)} {'has' if len(warned) == 1 else 'have'} warnings.")
     return Line(lead, Words(" ".join(rest)))
 
 
-def speed(entries: Sequence[Entry]) -> str:
+def speed(grid: Grid, name: str) -> str:
     """The words that follow a kernel's name, such as "is 2.00× faster than the reference". They may be empty."""
-    if all(entry.evaluation.check_only for entry in entries):
+    if all(entry.evaluation.check_only for entry in grid.by_kernel[name]):
         return "was not timed"
-    if (mean := mean_speedup(entries)) is None:
+    if not (times := _telling_times(grid, name)):
         return ""
-    times = [entry.timed for entry in entries if entry.timed]
-    baseline = baseline_name(times[0].baseline)
-    if entries[0].evaluation.environment.device == "cpu":
+    baseline, mean = baseline_name(times[0].baseline), mean_speedup(times)
+    if grid.is_estimated:
+        where = f"on the {grid.target}" + (f" at {grid.largest}" if len(grid.by_workload) > 1 else "")
+        if not mean:
+            return f"takes an estimated {duration(times[0].latency_ms, is_rough=True)} {where}"
+        if times[0].is_tie:
+            return f"is {TOO_CLOSE} against {baseline}, as estimated {where}"
+        return f"is an estimated {faster_or_slower(mean, is_rough=True)} than {baseline} {where}"
+    if grid.is_on_cpu:
         baseline += " on the CPU"
     is_noisy = any(is_vague(timed.speedup_interval) for timed in times)
     if all(timed.is_tie for timed in times):
@@ -123,23 +126,36 @@ def speed(entries: Sequence[Entry]) -> str:
     return f"{text}, though the times are very noisy" if is_noisy else text
 
 
-def mean_speedup(entries: Sequence[Entry]) -> float | None:
-    """None unless the kernel was timed on every workload, against one baseline other than itself."""
-    times = [entry.timed for entry in entries if entry.timed and entry.timed.speedup_factor > 0]
-    baselines = {timed.baseline for timed in times}
-    if len(times) < len(entries) or len(baselines) != 1 or entries[0].kernel in baselines:
-        return None
+def mean_speedup(times: Sequence[Performance]) -> float:
+    """0 unless each has one, over the same baseline."""
+    if len({timed.baseline for timed in times}) != 1 or not all(timed.speedup_factor > 0 for timed in times):
+        return 0
     return statistics.geometric_mean(timed.speedup_factor for timed in times)
 
 
 def fastest(grid: Grid) -> str | None:
     """Kernels are compared by their own times, because a speed-up also contains the baseline's noise."""
     means = {
-        name: statistics.geometric_mean(max(entry.timed.latency_ms, 1e-9) for entry in own if entry.timed)
-        for name, own in grid.by_kernel.items()
-        if mean_speedup(own)
+        name: statistics.geometric_mean(max(timed.latency_ms, 1e-9) for timed in times)
+        for name, times in _contenders(grid).items()
     }
     return min(means, key=means.__getitem__, default=None)
+
+
+def _contenders(grid: Grid) -> dict[str, list[Performance]]:
+    return {name: times for name in grid.by_kernel if (times := _telling_times(grid, name))}
+
+
+def _telling_times(grid: Grid, name: str) -> list[Performance]:
+    """What the verdict line goes by: each measured time, or the estimate on the largest workload.
+
+    There are none for the baseline itself, or for a kernel that is not right everywhere.
+    """
+    own = grid.by_kernel[name]
+    chosen = [grid.by_workload[grid.largest].get(name)] if grid.is_estimated else own
+    times = [entry.timed for entry in chosen if entry and entry.timed and entry.timed.baseline != name]
+    is_whole = len(times) == len(chosen) and all(entry.passed for entry in own)
+    return times if is_whole and (grid.is_estimated or mean_speedup(times)) else []
 
 
 def _has_warnings(entries: Sequence[Entry]) -> bool:
@@ -151,121 +167,7 @@ def _names(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-# The table of a notebook's page: a row for each workload, and columns for each kernel.
-
-
-def matrix(grid: Grid, labels: Sequence[str]) -> Table:
-    header, groups = ["workload"], [("", 1)]
-    # A baseline that is one of the kernels has a column already.
-    baseline = grid.baseline if grid.baseline not in grid.by_kernel else None
-    if baseline:
-        header.append(grid.time_heading)
-        groups.append((baseline, 1))
-    widths = {name: _columns(name, own) for name, own in grid.by_kernel.items()}
-    for name, width in widths.items():
-        is_timed = any(entry.timed for entry in grid.by_kernel[name])
-        header += [grid.time_heading if is_timed else "verdict", "speed-up"][:width]
-        groups.append((name, width))
-    if target := roofline.target_name(grid):
-        header.append("lower bound")
-        groups.append((target, 1))
-
-    rows = []
-    for label in labels:
-        row = [Words(label)]
-        if baseline:
-            row.append(time_cell(*time) if (time := grid.baseline_time(label)) else Words(""))
-        for name, width in widths.items():
-            row += _cells(grid, grid.by_workload[label].get(name))[:width]
-        if target:
-            row.append(roofline.bound_cell(roofline.target_of(grid, label), names_limit=False))
-        rows.append(row)
-
-    footer = []
-    if len(grid.by_workload) > 1 and len(widths) > 1 and not unfinished(grid):
-        footer.append(Words("all workloads", Tone.QUIET))
-        if baseline:
-            footer.append(Words(""))
-        for name, width in widths.items():
-            footer += _totals(grid.by_kernel[name])[:width]
-        if target:
-            footer.append(Words(""))
-    return Table(header, rows, numbers_from=1, groups=groups, footer=footer)
-
-
-def every_row(grid: Grid) -> Listing:
-    """The whole table as text, which takes a tenth of the room that HTML would."""
-    table = matrix(grid, list(grid.by_workload))
-    names = [title if column == 0 else "" for title, span in table.groups for column in range(span)]
-    header = [name or title for name, title in zip(names, table.header, strict=True)]
-    rows = [[Words(cell.text) for cell in row] for row in table.rows]
-    title = f"All {plural(len(rows), 'workload')}" + (" (CPU times)" if grid.is_on_cpu else "")
-    return Listing(Words(title), render_text([Table(header, rows, numbers_from=1)]), is_open=False)
-
-
-def telling_workloads(grid: Grid, limit: int) -> list[str]:
-    """At most `limit` of them: the latest during a run, and afterwards some failures and an even spread of the rest."""
-    labels = list(grid.by_workload)
-    if len(labels) <= limit or grid.is_running:
-        return labels[-limit:]
-    failed = [label for label in labels if not all(entry.passed for entry in grid.by_workload[label].values())]
-    chosen = set(_spread(failed, limit // 2))
-    chosen |= set(_spread([label for label in labels if label not in chosen], limit - len(chosen)))
-    return [label for label in labels if label in chosen]
-
-
-def _spread(labels: Sequence[str], count: int) -> Sequence[str]:
-    if len(labels) <= count:
-        return labels
-    return [labels[round(step * (len(labels) - 1) / max(count - 1, 1))] for step in range(count)]
-
-
-def _columns(name: str, entries: Sequence[Entry]) -> int:
-    return 2 if any(entry.timed and entry.timed.baseline != name for entry in entries) else 1
-
-
-def _cells(grid: Grid, entry: Entry | None) -> list[Words]:
-    """A kernel's time and speed-up on one workload, or its verdict if it has no time."""
-    if entry is None or entry.timed is None:
-        absent = Words("no verdict", Tone.QUIET) if grid.results.interrupted else Words("")
-        return [entry.verdict if entry else absent, Words("")]
-    timed = entry.timed
-    time = time_cell(timed.latency_ms, timed.latency_interval_ms)
-    speedup = factor(timed.speedup_factor) + _other_baseline(grid, entry)
-    if timed.is_tie:
-        speedup = f"{tie_word(timed)}, {speedup}"
-    tone = Tone.GOOD if timed.speedup_factor > 1 and not timed.is_tie else Tone.PLAIN
-    return [
-        Words(f"{'⚠' if entry.evaluation.findings else entry.verdict.text[0]} {time.text}", aside=time.aside),
-        Words(speedup, tone, margin(timed.speedup_factor, timed.speedup_interval)),
-    ]
-
-
-def _other_baseline(grid: Grid, entry: Entry) -> str:
-    """The time that a speed-up is relative to, if that is not the baseline's time in the same row."""
-    if not (timed := entry.timed) or timed.baseline == entry.kernel:
-        return ""
-    if timed.baseline != grid.baseline:
-        return f" over {timed.baseline} at {duration(timed.reference_latency_ms)}"
-    shown = grid.baseline_time(entry.label)
-    is_shown = shown and math.isclose(shown[0], timed.reference_latency_ms, rel_tol=TIE_MARGIN)
-    return "" if is_shown else f" over {duration(timed.reference_latency_ms)}"
-
-
-def _totals(entries: Sequence[Entry]) -> list[Words]:
-    right, mean = sum(entry.passed for entry in entries), mean_speedup(entries)
-    lead = kernel_verdict("", entries).lead
-    assert lead is not None
-    speedup = Words(factor(mean), aside="geomean") if mean else Words("")
-    return [Words(f"{right} of {len(entries)} right", lead.tone), speedup]
-
-
 # The lines under the table.
-
-_TIMED_AGAIN = (
-    "The baseline is timed again beside each kernel. If that time differs from the one in the table, it follows the "
-    "speed-up. Compare kernels by their own times."
-)
 
 
 def remarks(grid: Grid) -> Iterator[Block]:
@@ -273,45 +175,30 @@ def remarks(grid: Grid) -> Iterator[Block]:
     if not grid.is_running:
         if grid.is_sharded:
             yield from hooks.shard_view.of_results(grid)
-        if any(_other_baseline(grid, entry) for entry in grid.entries):
-            yield note(_TIMED_AGAIN)
-        yield from (note(tie.rest.text) for tie in ties(grid))
-        yield from roofline.summary(grid)
+        if not grid.is_estimated:
+            yield from roofline.summary(grid)
+        elif best := fastest(grid):
+            yield from why.advice(grid.by_workload[grid.largest][best])
         worst = [found[0] for own in grid.by_kernel.values() if (found := wasteful_accesses(own))]
         yield from (note(f"{text} See Correctness for each line's cost.") for text in worst[:_MAX_ACCESS_NOTES])
-    yield from notes(grid.results.notes)
+    yield from notes([*why.caveats(grid), *grid.results.notes])
     yield from cautions(grid)
-
-
-def ties(grid: Grid) -> Iterator[Line]:
-    """Pairs of kernels whose times overlap. A tie with the baseline is shown in the speed-up instead."""
-    tied: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
-    for label, entries in grid.by_workload.items():
-        intervals: dict[str, Interval] = {
-            name: entry.timed.latency_interval_ms
-            for name, entry in entries.items()
-            if entry.timed and entry.timed.latency_interval_ms and entry.timed.baseline != name
-        }
-        for first, second in itertools.combinations(intervals, 2):
-            are_tuned = entries[first].tuning and entries[second].tuning  # the heat map shows their ties
-            if not are_tuned and overlap(intervals[first], intervals[second]):
-                tied[first, second, is_vague(intervals[first]) or is_vague(intervals[second])].append(label)
-    for (first, second, is_noisy), labels in list(tied.items())[:_MAX_TIES]:
-        where = some_of(labels)
-        outcome = f"are too noisy to rank on {where}" if is_noisy else f"tie on {where}: they cannot be told apart"
-        yield Line(None, Words(f"{first} and {second} {outcome}."))
 
 
 def cautions(grid: Grid) -> Sequence[Block]:
     """The notes of the traces, mostly about disturbed timing. Each is said once, however many traces have it."""
     labels: dict[str, dict[str, None]] = defaultdict(dict)
     for entry in grid.entries:
-        own = entry.evaluation.notes
+        own, timed = entry.evaluation.notes, entry.evaluation.performance
+        if entry.is_estimated and timed:
+            own = [text for text in own if text not in timed.cautions]
         # Beside a note that names a cause, the general one about noise would only repeat it.
         for text in [text for text in own if text != NOISE_NOTE] or own:
             labels[text][entry.label] = None
     lines = notes(
-        capitalized(text) if len(where) == len(grid.by_workload) else f"{some_of(list(where))}: {capitalized(text)}"
+        capitalized(text)
+        if len(where) == len(grid.measured.by_workload)
+        else f"{some_of(list(where))}: {capitalized(text)}"
         for text, where in labels.items()
     )
     if len(lines) <= _MAX_LOOSE_CAUTIONS:
@@ -331,10 +218,12 @@ def notes(texts: Iterable[str]) -> list[Line]:
 def conditions(grid: Grid) -> Line:
     """The last line of a result: the hardware, how times were taken, and the seed."""
     first = grid.entries[0].evaluation
-    timed = next((entry.timed for entry in grid.entries if entry.timed), None)
+    timed = next((entry.timed for entry in grid.every if entry.timed), None)
     hardware = "; ".join(dict.fromkeys(entry.evaluation.environment.hardware for entry in grid.entries))
     parts = [f"{hardware}."]
-    if timed and first.environment.device:  # traces from other tools do not say how they were timed
+    if grid.is_estimated and timed:
+        parts = [f"Checked on {hardware}. Times are estimates for the {grid.target}, from a model: no GPU was used."]
+    elif timed and first.environment.device:  # traces from other tools do not say how they were timed
         parts.append(method(first.environment, timed.cache))
     if any(entry.evaluation.check_only for entry in grid.entries):
         parts.append(NOT_TIMED)
@@ -376,7 +265,7 @@ _ABOUT_PARTS = {
 
 
 def part_tables(grid: Grid, entries: Sequence[Entry]) -> Iterator[Block]:
-    """A table for each kernel that has parts, with a group of rows for each workload."""
+    """A table for each kernel that has parts, with a group of rows for each workload. It is of measured times."""
     timed = [(entry, entry.timed.breakdowns) for entry in entries if entry.timed and entry.timed.breakdowns]
     for kernel in dict.fromkeys(entry.kernel for entry, _ in timed):
         own = [(entry.label, ways) for entry, ways in timed if entry.kernel == kernel]

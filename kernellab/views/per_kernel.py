@@ -20,12 +20,12 @@ from ..spec.trace import (
     AccessCount,
     AppliedTolerance,
     Correctness,
-    Evaluation,
     Finding,
     Mismatch,
     Status,
 )
 from ..spec.workload import Number
+from . import why
 from .blocks import (
     Block,
     Callout,
@@ -40,14 +40,15 @@ from .blocks import (
     factor,
     faster_or_slower,
     note,
-    time_cell,
 )
-from .grid import Entry, Grid, is_unfinished
+from .grid import TOO_CLOSE, Entry, Grid
 
 if TYPE_CHECKING:
     from ..run.results import Results
 
 FAILURE_HINT = "In Python, call failure() on the result to get the failing inputs and both outputs."
+
+_ONLY_SAMPLED = "A few blocks of each launch were run, and stayed within bounds. Their values were not checked."
 
 _MAX_TENSORS, _MAX_FINDINGS = 3, 4
 _FIGURES = re.compile(r"\n(  .* is \S+, and should be \S+|Allowed error: .*)")
@@ -57,14 +58,14 @@ _FIGURES = re.compile(r"\n(  .* is \S+, and should be \S+|Allowed error: .*)")
 
 
 def needs_attention(entry: Entry) -> bool:
-    return not entry.passed or bool(entry.evaluation.findings or entry.printed)
+    return not (entry.passed or entry.is_only_sampled) or bool(entry.evaluation.findings or entry.printed)
 
 
 def most_telling(entries: Sequence[Entry]) -> Entry:
     """The first that failed, else the first with a warning or printed output, else the one with the most work."""
 
     def urgency(entry: Entry) -> tuple[bool, ...]:
-        return entry.verdict.tone == Tone.BAD, not entry.passed, bool(entry.evaluation.findings), bool(entry.printed)
+        return entry.has_failed, not entry.passed, bool(entry.evaluation.findings), bool(entry.printed)
 
     if any(map(needs_attention, entries)):
         return max(entries, key=urgency)
@@ -92,7 +93,9 @@ def distinct_findings(entries: Sequence[Entry]) -> list[tuple[Entry, Finding]]:
 
 def diagnosis(grid: Grid, entry: Entry, max_characters: int, has_maps: bool = True) -> Iterator[Block]:
     evaluation = entry.evaluation
-    if entry.passed:
+    if entry.is_only_sampled:
+        yield Line(Words(f"{entry.kernel} has no verdict"), Words(f"on {entry.label}. {_ONLY_SAMPLED}"))
+    elif entry.passed:
         error = f" Its largest error is {largest_error(evaluation.correctness)}." if evaluation.correctness else ""
         lead = f"? {entry.kernel} is unfinished. It was right" if entry.is_unfinished else f"✓ {entry.kernel} is right"
         yield Line(Words(lead, entry.verdict.tone), Words(f"on {entry.label}.{error}"))
@@ -324,14 +327,18 @@ class Version:
     solution: Solution
     benched_at: str = ""
     is_current: bool = False
-    is_unfinished: bool = False
-    """Whether its latest run was interrupted."""
-    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)
     """The latest for each workload, by `_conditions`. Only runs against the current definition count."""
 
     @property
     def name(self) -> str:
         return f"v{self.number}"
+
+    def on(self, like: Entry) -> Entry | None:
+        """Its result on the same workload and machine. A failure has no estimate, and so no target."""
+        key = _conditions(like)
+        found = (entry for own, entry in reversed(self.entries.items()) if own.startswith(key) or key.startswith(own))
+        return self.entries.get(key) or next(found, None)
 
 
 def versions(grid: Grid, kernel: str, earlier: Sequence[Results]) -> list[Version]:
@@ -344,12 +351,11 @@ def versions(grid: Grid, kernel: str, earlier: Sequence[Results]) -> list[Versio
         if not recipe or recipe.definition.name != current.definition.name or not (solution := recipe.solution(kernel)):
             continue
         version = found.setdefault(solution.to_json(), Version(len(found) + 1, solution))
-        version.is_current, version.is_unfinished = results is grid.results, is_unfinished(results, kernel)
-        for trace in results.traces:
-            if trace.solution == kernel and trace.evaluation:
-                version.benched_at = trace.evaluation.timestamp
-                if recipe.definition == current.definition:
-                    version.evaluations[_conditions(trace.workload.uuid, trace.evaluation)] = trace.evaluation
+        version.is_current = results is grid.results
+        for entry in (grid if version.is_current else Grid(results)).of_kernel(kernel):
+            version.benched_at = entry.evaluation.timestamp
+            if recipe.definition == current.definition:
+                version.entries[_conditions(entry)] = entry
     return list(found.values())
 
 
@@ -358,14 +364,14 @@ def version_table(grid: Grid, entry: Entry, every: Sequence[Version], max_rows: 
         advice = f"This is the only version of {entry.kernel} so far. Edit its cell and bench it again to compare."
         yield note(advice if every else "Results that were loaded from a file have no source, so there is no history.")
         return
-    key, rows = _conditions(entry.workload.uuid, entry.evaluation), []
+    rows = []
     for version in every[-max_rows:]:
         row = [Words(version.name, aside="current" if version.is_current else ""), Words(_clock(version.benched_at))]
-        if (evaluation := version.evaluations.get(key)) is None:
+        if (then := version.on(entry)) is None:
             rows.append([*row, Words("not run on this workload", Tone.QUIET), Words(""), Words("")])
             continue
-        then = Entry(entry.kernel, entry.label, entry.workload, evaluation, is_unfinished=version.is_unfinished)
-        time = time_cell(then.timed.latency_ms, then.timed.latency_interval_ms) if then.timed else Words("")
+        timed = then.timed if then.is_estimated == entry.is_estimated else None
+        time = grid.time_cell(timed.latency_ms, timed.latency_interval_ms) if timed else Words("")
         rows.append([*row, then.verdict, time, Words("" if version.is_current else _against(then, entry))])
     yield Line(Words(entry.kernel), Words(f"on {entry.label}"))
     is_compared = any(row[-1].text for row in rows)
@@ -373,7 +379,7 @@ def version_table(grid: Grid, entry: Entry, every: Sequence[Version], max_rows: 
     if is_compared:
         header.append("current version is")
     yield Table(header, [row[: len(header)] for row in rows], numbers_from=3)
-    if is_compared:
+    if is_compared and not grid.is_estimated:
         yield note("The versions were timed in separate runs, so part of a difference may come from the machine.")
     if len(every) > max_rows:
         yield note(f"The latest {max_rows} of {len(every)} are shown.")
@@ -385,24 +391,26 @@ def default_pair(every: Sequence[Version]) -> tuple[Version, Version]:
     return before, current
 
 
-def changes(old: Version, new: Version, max_lines: int) -> Iterator[Block]:
+def changes(entry: Entry, old: Version, new: Version, max_lines: int) -> Iterator[Block]:
     yield Line(Words(f"From {old.name} to {new.name}"))
     yield from difference(old.solution, new.solution, max_lines)
+    yield from why.side_by_side({old.name: old.on(entry), new.name: new.on(entry)})
 
 
-def _conditions(uuid: str, evaluation: Evaluation) -> str:
-    return f"{uuid} {evaluation.environment.hardware} {evaluation.rules}"
+def _conditions(entry: Entry) -> str:
+    target = entry.estimate.target if entry.estimate else ""
+    return f"{entry.workload.uuid} {entry.evaluation.environment.hardware} {entry.evaluation.rules} {target}"
 
 
 def _against(then: Entry, now: Entry) -> str:
-    if not then.timed or not now.timed or not now.timed.latency_ms:
+    if not then.timed or not now.timed or not now.timed.latency_ms or then.is_estimated != now.is_estimated:
         return ""
     if then.timed.cache != now.timed.cache:
         return f"timed with a {now.timed.cache} cache"
     before, after = then.timed.latency_interval_ms, now.timed.latency_interval_ms
     if before and after and overlap(before, after):
-        return "as fast"
-    return faster_or_slower(then.timed.latency_ms / now.timed.latency_ms)
+        return TOO_CLOSE if now.is_estimated else "as fast"
+    return faster_or_slower(then.timed.latency_ms / now.timed.latency_ms, now.is_estimated)
 
 
 def _clock(timestamp: str) -> str:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from .. import hooks
 from ..errors import plural
 from ..spec.trace import Interval, Mismatch, Status
-from . import overview, per_kernel, roofline
+from . import overview, per_kernel, ranking, roofline, why
 from .blocks import (
     Block,
     Line,
@@ -51,6 +51,8 @@ class Detail:
     """How many get a diagnosis and a history. Every failure's message is shown in any case."""
     causes: int = 3
     """How many diagnoses each of those kernels gets."""
+    reasons: int = 10
+    """How many kernels get the tables of their estimates."""
     lines: int = 150
     characters: int = 6000
     has_histograms: bool = True
@@ -60,12 +62,15 @@ class Detail:
 
 _NO_ROOM_FOR_PLOTS = "The plots are left out, to keep the notebook small. `kernellab report` draws them."
 _NO_ROOM_FOR_MAPS = "The error maps are left out, to keep the notebook small."
-_MOST_OPEN_LINES = 12
+_MOST_OPEN_LINES, _MOST_CPU_ROWS = 12, 8
+CPU_TITLE = "CPU times"
 
 FULL = Detail()
 _CUTS: list[dict[str, Any]] = [
     {"has_histograms": False},
     {"causes": 1},
+    {"reasons": 4},
+    {"reasons": 1},
     {"has_error_maps": False},
     {"rows": 10},
     {"has_plots": False},
@@ -84,11 +89,7 @@ def glance(grid: Grid, detail: Detail = FULL) -> Iterator[Block]:
         return
     yield overview.headline(grid)
     if grid.entries:
-        labels = overview.telling_workloads(grid, detail.rows)
-        yield overview.matrix(grid, labels)
-        if len(labels) < len(grid.by_workload) and not grid.is_running:
-            shown = f"{len(labels)} of {plural(len(grid.by_workload), 'workload')} are shown."
-            yield overview.every_row(grid) if detail.lists_every_row else note(f"{shown} records() has them all.")
+        yield from ranking.ranking(grid, grid.largest)
     yield from overview.remarks(grid)
 
 
@@ -110,10 +111,54 @@ def focus(grid: Grid) -> Entry:
     """Where a reader should look first."""
     if any(map(per_kernel.needs_attention, grid.entries)):
         return per_kernel.most_telling(grid.entries)
-    return per_kernel.most_telling(grid.by_kernel[overview.fastest(grid) or grid.entries[0].kernel])
+    return _on_largest(grid, grid.by_kernel[overview.fastest(grid) or grid.entries[0].kernel][0])
+
+
+def _on_largest(grid: Grid, entry: Entry) -> Entry:
+    """The same kernel's, if it has one there."""
+    return grid.by_workload[grid.largest].get(entry.kernel, entry)
+
+
+def times(grid: Grid, first: Entry, detail: Detail = FULL) -> Iterator[Block]:
+    """One kernel's on each workload, and plots of them all."""
+    labels = ranking.telling_workloads(grid, detail.rows)
+    yield ranking.workloads(grid, first.kernel, labels)
+    if len(labels) < len(grid.by_workload):
+        yield note(f"{len(labels)} of {plural(len(grid.by_workload), 'workload')} are shown. records() has them all.")
+    if not grid.is_estimated:
+        labels = [first.label, *ranking.telling_workloads(grid, max(detail.rows // 4, 1))]
+        yield from overview.part_tables(grid, [entry for entry in grid.entries if entry.label in labels])
+    if not grid.baseline:
+        return
+    if not detail.has_plots:
+        yield note(_NO_ROOM_FOR_PLOTS)
+    elif len(grid.by_workload) > 1 or not grid.is_estimated:
+        from . import figures  # matplotlib takes a while to import
+
+        yield from figures.sweep_plots(grid, first.kernel)
+        if detail.has_histograms and not grid.is_estimated:
+            own = grid.by_workload[first.label if first.timed and first.label in grid.by_workload else grid.largest]
+            chosen = sorted(own.values(), key=lambda entry: entry.kernel != first.kernel)
+            yield from figures.distributions(grid, chosen[: detail.kernels])
+
+
+def cpu_times(grid: Grid, first: Entry, detail: Detail | None = FULL) -> Iterator[Block]:
+    """Of a result that shows estimates. Without `detail` there are only tables, which are quick to draw."""
+    grid = grid.measured
+    own = grid.by_workload.get(first.label, {}).get(first.kernel) or _on_largest(grid, first)
+    if len(grid.by_kernel) > 1:
+        yield from ranking.ranking(grid, own.label if own.label in grid.by_workload else grid.largest)
+    if detail:
+        yield from times(grid, own, detail)
+    else:
+        yield ranking.workloads(grid, own.kernel, ranking.telling_workloads(grid, _MOST_CPU_ROWS))
+        yield from overview.part_tables(grid, list(grid.by_workload[grid.largest].values()))
+    yield from overview.cautions(grid)
+    yield overview.conditions(grid)
 
 
 def speed_of_light(grid: Grid, first: Entry, detail: Detail = FULL) -> Iterator[Block]:
+    grid = grid.measured
     if not (roofline.measured(grid) or grid.results.forecasts):
         yield note("Only a kernel that is right and was timed can be compared with the hardware's peaks.")
         return
@@ -121,7 +166,7 @@ def speed_of_light(grid: Grid, first: Entry, detail: Detail = FULL) -> Iterator[
         from . import figures
 
         yield from figures.roofline_plot(grid, first.kernel)
-    labels = overview.telling_workloads(grid, max(2 * detail.rows // max(len(grid.by_kernel), 2), 1))
+    labels = ranking.telling_workloads(grid, max(2 * detail.rows // max(len(grid.by_kernel), 2), 1))
     labels = [label for label in grid.by_workload if label in labels or label == first.label]
     yield from roofline.tables(grid, labels)
     if len(labels) < len(grid.by_workload):
@@ -136,16 +181,29 @@ def _page(grid: Grid, earlier: Sequence[Results], detail: Detail) -> Iterator[Bl
     first = focus(grid)
     has_trouble = per_kernel.needs_attention(first)
     yield Section(Words("Correctness"), list(_correctness(grid, whole, detail)), is_open=has_trouble)
-    if any(entry.timed for entry in grid.entries):
-        plots = list(_performance(grid, first, detail)) if detail.has_plots else [note(_NO_ROOM_FOR_PLOTS)]
-        labels = {first.label, *overview.telling_workloads(grid, max(detail.rows // 4, 1))}
-        by_part = overview.part_tables(grid, [entry for entry in grid.entries if entry.label in labels])
-        yield Section(Words("Performance"), [*by_part, *plots], is_open=not has_trouble)
+    blocks = list(times(grid, first, detail))
+    if detail.lists_every_row and len(grid.by_workload) > (1 if len(grid.by_kernel) > 1 else detail.rows):
+        blocks.insert(1, ranking.every_workload(grid))
+    is_open = not has_trouble and (len(grid.by_workload) > 1 or not grid.is_estimated)
+    yield Section(Words("Performance" if grid.baseline else "Workloads"), blocks, is_open)
+    if grid.target:
+        yield Section(Words(why.TITLE), list(_reasons(grid, first, detail)), is_open=not has_trouble)
+    if grid.is_estimated:
+        yield Section(Words(CPU_TITLE), list(cpu_times(grid, first, None)))
     if roofline.measured(grid) or grid.results.forecasts:
-        blocks = list(speed_of_light(grid, first, detail))
-        yield Section(Words(roofline.TITLE), blocks, is_open=bool(roofline.target_name(grid)) and not has_trouble)
+        plotted = replace(detail, has_plots=detail.has_plots and not grid.is_estimated)
+        yield Section(Words(roofline.TITLE), list(speed_of_light(grid, first, plotted)))
     yield from _history(grid, earlier, detail)
     yield overview.conditions(grid)
+
+
+def _reasons(grid: Grid, first: Entry, detail: Detail) -> Iterator[Block]:
+    own = [entry for entry in grid.by_workload[grid.largest].values() if entry.estimate]
+    for at, entry in enumerate(sorted(own, key=lambda entry: entry.kernel != first.kernel)[: detail.reasons]):
+        blocks = list(why.explanation(entry))
+        yield from [Section(Words(entry.kernel), blocks)] if at else blocks
+    if len(own) > detail.reasons:
+        yield note("The other kernels are left out, to keep the notebook small. `estimates` has them all.")
 
 
 def _telling(grid: Grid) -> list[Entry]:
@@ -190,22 +248,13 @@ def _messages(failures: Sequence[Entry], max_characters: int) -> Iterator[str]:
         yield textwrap.indent(per_kernel.shortened(message, max_characters), "  ")
 
 
-def _performance(grid: Grid, first: Entry, detail: Detail) -> Iterator[Block]:
-    from . import figures  # matplotlib takes a while to import
-
-    yield from figures.sweep_plots(grid, first.kernel)
-    timed = [entry for entry in grid.entries if entry.timed]
-    if timed and detail.has_histograms:
-        label = first.label if first.timed else timed[-1].label
-        yield from figures.distributions(grid, list(grid.by_workload[label].values())[: detail.kernels])
-
-
 def _history(grid: Grid, earlier: Sequence[Results], detail: Detail) -> list[Block]:
     blocks: list[Block] = []
     for entry in _telling(grid)[: detail.kernels]:
         if len(every := per_kernel.versions(grid, entry.kernel, earlier)) > 1:
+            entry = entry if per_kernel.needs_attention(entry) else _on_largest(grid, entry)
             blocks += per_kernel.version_table(grid, entry, every, detail.rows)
-            blocks += per_kernel.changes(*per_kernel.default_pair(every), detail.lines)
+            blocks += per_kernel.changes(entry, *per_kernel.default_pair(every), detail.lines)
     return [Section(Words("History"), blocks)] if blocks else []
 
 
@@ -221,8 +270,9 @@ def results_page(results: Results) -> Iterator[Block]:
     elif grid.is_tuned:
         yield from hooks.tune_view.verdicts(grid)
     else:
-        yield from (overview.kernel_verdict(name, own) for name, own in grid.by_kernel.items())
-        yield from overview.ties(grid)
+        yield from (overview.kernel_verdict(grid, name) for name in grid.by_kernel)
+        if len(grid.by_kernel) > 1 and grid.baseline:
+            yield from ranking.ranking(grid, grid.largest)
     if grid.is_tuned:
         yield from hooks.tune_view.tables(grid, sys.maxsize)
         grid = grid.shortlisted()
@@ -232,14 +282,15 @@ def results_page(results: Results) -> Iterator[Block]:
         yield _table(grid)
         if grid.is_sharded:
             yield from hooks.shard_view.of_results(grid)
-        yield from overview.part_tables(grid, grid.entries)
-        yield from roofline.target_bounds(grid)
+        yield from overview.part_tables(grid.measured, grid.measured.entries)
+        yield from roofline.target_bounds(grid.measured)
+        yield from _reasons_in_brief(grid)
     for name, own in grid.by_kernel.items():
         yield from _listings(name, own)
         yield from _warnings(name, own)
     for name, own in grid.by_kernel.items():
         yield from _access_costs(name, own)
-    yield from overview.notes(results.notes)
+    yield from overview.notes([*why.caveats(grid), *results.notes])
     yield from overview.cautions(grid)
     if results._replay and any(entry.evaluation.status == Status.INCORRECT_NUMERICAL for entry in grid.entries):
         yield note(FAILURE_HINT)
@@ -259,7 +310,33 @@ def timing_page(timing: Timing) -> Iterator[Block]:
     yield note(f"{timing.environment.hardware}. {method} The result was not checked.")
 
 
+def _reasons_in_brief(grid: Grid) -> Iterator[Block]:
+    """Advice, and with --target the tables of the best kernel."""
+    entries = dict(grid.by_workload[grid.largest])
+    best = entries.pop(focus(grid).kernel, None) if roofline.target_name(grid) else None
+    if best and best.estimate:
+        yield from why.explanation(best, can_fold=False)
+    for entry in entries.values():
+        yield from why.advice(entry, 1 if len(grid.by_kernel) > 1 else None)
+
+
+def _table_of_estimates(grid: Grid) -> Table:
+    header = ["workload", "kernel", "verdict", "max error", "CPU time", f"{grid.target} estimate", grid.baseline or ""]
+    rows = []
+    for entry in (entry for own in grid.by_workload.values() for entry in own.values()):
+        errors, here, timed = entry.evaluation.correctness, entry.evaluation.performance, entry.timed
+        row = [entry.label, entry.kernel, "only sampled" if entry.is_only_sampled else entry.evaluation.status]
+        row += [largest_error(errors) if errors else "", duration(here.latency_ms) if here else ""]
+        times = (timed.latency_ms, timed.reference_latency_ms) if timed else (0, 0)
+        row += [duration(time, is_rough=True) if time else "" for time in times]
+        limiter = (entry.estimate and entry.estimate.limiter) or ""
+        rows.append([*map(Words, row), ranking.speedup_cell(grid, entry), Words(limiter)])
+    return Table([*header, "speed-up", "limiter"], rows, numbers_from=3, numbers_to=8)
+
+
 def _table(grid: Grid) -> Table:
+    if grid.is_estimated and grid.baseline:
+        return _table_of_estimates(grid)
     has_baselines = len({entry.timed.baseline for entry in grid.entries if entry.timed}) > 1
     header = ["workload", "kernel", "verdict", "max error"]
     if grid.baseline:

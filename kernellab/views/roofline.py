@@ -21,10 +21,6 @@ def measured(grid: Grid) -> list[Measured]:
     return [(entry, cost, light) for entry, cost, light in every if cost and light]
 
 
-def target_of(grid: Grid, label: str) -> Bound | None:
-    return next(filter(None, (entry.evaluation.target for entry in grid.by_workload[label].values())), None)
-
-
 def target_name(grid: Grid) -> str | None:
     bounds = [
         *(entry.evaluation.target for entry in grid.entries),
@@ -33,10 +29,10 @@ def target_name(grid: Grid) -> str | None:
     return next((bound.ceiling.hardware for bound in bounds if bound), None)
 
 
-def bound_cell(bound: Bound | None, names_limit: bool = True) -> Words:
+def _bound_cell(bound: Bound | None) -> Words:
     if bound is None:
         return Words("")
-    return Words(f"≥ {duration(bound.latency_ms)}", aside=f"({bound.limit})" if names_limit else "")
+    return Words(f"≥ {duration(bound.latency_ms)}", aside=f"({bound.limit})")
 
 
 def summary(grid: Grid) -> Iterator[Line]:
@@ -168,9 +164,9 @@ def _bounds_table(grid: Grid, rows: Sequence[Measured], has_reference: bool) -> 
         workloads[f"{describe_axes(forecast.axes)} (not run)"] = forecast.cost, None, forecast.target
     body = []
     for label, (cost, here, on_target) in workloads.items():
-        row = [Words(label), _count(cost.flops), Words(describe_bytes(cost.bytes)), bound_cell(here)]
+        row = [Words(label), _count(cost.flops), Words(describe_bytes(cost.bytes)), _bound_cell(here)]
         if target:
-            row.append(bound_cell(on_target))
+            row.append(_bound_cell(on_target))
         if has_reference:
             operators = plural(cost.operators, "op") if cost.is_traced else ""
             row.append(Words(operators, aside=_multiple_of_needed(cost.operator_bytes, cost)))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets  # type: ignore[import-untyped]
 
-from . import figures, overview, per_kernel, results, roofline
+from . import overview, per_kernel, ranking, results, roofline, why
 from .blocks import Block, Line, Tone, Words, printable, render_html
 from .grid import Entry, Grid
 
@@ -109,10 +108,8 @@ def _when_moved(picker: Any) -> str:
     return f"{own} option:nth-child({picker.index + 1}):not(:checked)"
 
 
-TABS = ("Correctness", "Performance", "History", roofline.TITLE)
-
-_PAGE_ROWS, _TUNING_ROWS = 12, 48
-_MAX_LINES, _MAX_CHARACTERS, _MAX_VERSIONS = 2000, 20_000, 200
+_TUNING_ROWS, _MAX_LINES, _MAX_CHARACTERS, _MAX_VERSIONS = 48, 2000, 20_000, 200
+_ONE_KERNEL = results.Detail(rows=32, kernels=1)
 
 
 class ResultsWidget(Controls):
@@ -122,59 +119,52 @@ class ResultsWidget(Controls):
         self._versions = functools.cache(lambda kernel: per_kernel.versions(grid, kernel, earlier))
         first = results.focus(grid.shortlisted())
         self._kernel = self._picker("Kernel", self._kernel_changed)
-        self._workload = self._picker("Workload", self._draw_tab)
+        self._workload = self._picker("Workload", self._draw)
         self._old, self._new = (self._picker(name, self._draw_tab, "180px") for name in ("From", "To"))
-        self._rows = self._picker("Rows", self._draw_table)
-        self._diff = self._html()
-        self._table, *self._panels = (self._html([WAITING]) for _ in range(len(TABS) + 1))
+        self._beside = self._picker("Beside", self._draw_tab)
+        self._diff, self._table = self._html(), self._html()
         self._version_pickers = self._box([self._old, self._new], is_row=True)
-        tabs = [*self._panels[:2], self._box([self._panels[2], self._version_pickers, self._diff]), self._panels[3]]
-        self._tabs = self._make(ipywidgets.Tab, children=tabs)
-        for index, title in enumerate(TABS):
-            self._tabs.set_title(index, title)
-        self._tabs.selected_index = 0 if per_kernel.needs_attention(first) else 1
+
+        self._pages: dict[str, Callable[[Entry], Iterator[Block]]] = {
+            "Correctness": self._correctness,
+            "Performance": self._performance,
+            **({why.TITLE: self._why} if grid.target else {}),
+            "History": self._history,
+            **({results.CPU_TITLE: self._cpu_times} if grid.is_estimated else {}),
+            roofline.TITLE: self._speed_of_light,
+        }
+        self._panels = {title: self._html([WAITING]) for title in self._pages}
+        tabs = dict(self._panels)
+        tabs["History"] = self._box([tabs["History"], self._version_pickers, self._diff])
+        if grid.target and len(grid.by_kernel) > 1:
+            tabs[why.TITLE] = self._box([self._beside, tabs[why.TITLE]])
+        self._tabs = self._make(ipywidgets.Tab, children=list(tabs.values()), titles=list(tabs))
+        opened = why.TITLE if grid.is_estimated and len(grid.by_workload) == 1 else "Performance"
+        self._tabs.selected_index = 0 if per_kernel.needs_attention(first) else list(tabs).index(opened)
         self._tabs.observe(lambda _: self._draw_tab(), "selected_index")
 
-        marks = {name: overview.kernel_verdict(name, own).lead for name, own in grid.by_kernel.items()}
+        marks = {name: overview.kernel_verdict(grid, name).lead for name in grid.by_kernel}
         self._offer(
             self._kernel, {name: f"{lead.text[0]} {name}" for name, lead in marks.items() if lead}, first.kernel
         )
-        self._offer(self._rows, self._pages(), 0)
+        self._offer(self._beside, {"": "no other kernel"} | {name: name for name in grid.by_kernel}, "")
         self._kernel_changed(first.label)
-        self.root = self._box(
-            [
-                *self._top(),
-                self._box([self._kernel, self._workload], is_row=True),
-                self._tabs,
-                self._html([overview.conditions(grid)]),
-            ]
-        )
+        pickers = self._box([self._kernel, self._workload], is_row=True)
+        self.root = self._box([*self._top(), pickers, self._tabs, self._html([overview.conditions(grid)])])
 
     def _top(self) -> list[Any]:
         grid = self._grid
         if grid.is_tuned:
             return [self._html(list(results.glance(grid, results.Detail(rows=_TUNING_ROWS))))]
-        self._draw_table()
-        table = [self._table, self._rows] if len(grid.by_workload) > results.FULL.rows else [self._table]
-        return [self._html([overview.headline(grid)]), *table, self._html(list(overview.remarks(grid)))]
-
-    def _pages(self) -> dict[int, str]:
-        count = len(self._grid.by_workload)
-        pages = range(1, math.ceil(count / _PAGE_ROWS) + 1)
-        ranges = {page: f"{(page - 1) * _PAGE_ROWS + 1} to {min(page * _PAGE_ROWS, count)}" for page in pages}
-        return {0: f"{results.FULL.rows} of {count:,}", **ranges}
-
-    def _draw_table(self) -> None:
-        grid, page = self._grid, self._rows.value
-        labels = overview.telling_workloads(grid, results.FULL.rows)
-        if page:
-            labels = list(grid.by_workload)[(page - 1) * _PAGE_ROWS : page * _PAGE_ROWS]
-        self._fill(self._table, [overview.matrix(grid, labels)], self._rows)
+        return [self._html([overview.headline(grid)]), self._table, self._html(list(overview.remarks(grid)))]
 
     def _kernel_changed(self, label: str | None = None) -> None:
         """The chosen workload is kept, unless the kernel is fine on it and needs attention on another."""
-        own = {entry.label: entry for entry in self._grid.by_kernel[self._kernel.value]}
-        entry, telling = own.get(label or self._workload.value), per_kernel.most_telling(list(own.values()))
+        own = {entry.label: entry for entry in self._grid.of_kernel(self._kernel.value)}
+        entry, telling = (
+            own.get(label or self._workload.value),
+            per_kernel.most_telling(self._grid.by_kernel[self._kernel.value]),
+        )
         if entry is None or (per_kernel.needs_attention(telling) and not per_kernel.needs_attention(entry)):
             entry = telling
         self._offer(self._workload, {name: f"{own[name].verdict.text[0]} {name}" for name in own}, entry.label)
@@ -185,22 +175,39 @@ class ResultsWidget(Controls):
                 self._offer(picker, {known.number: known.name for known in every}, version.number)
         for follower in (self._workload, self._version_pickers):
             self._hide_with(follower, self._kernel)
+        self._draw()
+
+    def _draw(self) -> None:
+        if not self._grid.is_tuned:
+            # A failure's workload may have no times to rank.
+            has_times = any(entry.timed for entry in self._grid.by_workload[self._workload.value].values())
+            label = self._workload.value if has_times else self._grid.largest
+            self._table.value = render_html(ranking.ranking(self._grid, label))
         self._draw_tab()
 
     def _draw_tab(self) -> None:
-        index, entry = self._tabs.selected_index or 0, self._grid.by_workload[self._workload.value][self._kernel.value]
-        tabs = self._correctness, self._performance, self._history, self._speed_of_light
-        self._fill(self._panels[index], tabs[index](entry), self._kernel, self._workload)
+        title = list(self._pages)[self._tabs.selected_index or 0]
+        entry = self._grid.by_workload[self._workload.value][self._kernel.value]
+        pickers = [self._kernel, self._workload, *([self._beside] if title == why.TITLE else [])]
+        self._fill(self._panels[title], self._pages[title](entry), *pickers)
 
     def _correctness(self, entry: Entry) -> Iterator[Block]:
         yield from per_kernel.diagnosis(self._grid, entry, _MAX_CHARACTERS)
+        if entry.is_only_sampled:
+            entry = per_kernel.most_telling(self._grid.by_kernel[entry.kernel])
+            yield from per_kernel.diagnosis(self._grid, entry, _MAX_CHARACTERS)
         yield from per_kernel.marked_source(self._grid, entry, _MAX_LINES)
 
     def _performance(self, entry: Entry) -> Iterator[Block]:
-        grid = self._grid.shortlisted(entry.kernel)
-        yield from overview.part_tables(grid, list(grid.by_workload[entry.label].values()))
-        yield from figures.sweep_plots(grid, entry.kernel)
-        yield from figures.distributions(grid, [entry])
+        return results.times(self._grid.shortlisted(entry.kernel), entry, _ONE_KERNEL)
+
+    def _why(self, entry: Entry) -> Iterator[Block]:
+        other = self._grid.by_workload[entry.label].get(self._beside.value)
+        both = list(why.side_by_side({entry.kernel: entry, other.kernel: other})) if other and other != entry else []
+        yield from both or why.explanation(entry)
+
+    def _cpu_times(self, entry: Entry) -> Iterator[Block]:
+        return results.cpu_times(self._grid.shortlisted(entry.kernel), entry, _ONE_KERNEL)
 
     def _speed_of_light(self, entry: Entry) -> Iterator[Block]:
         return results.speed_of_light(self._grid.shortlisted(entry.kernel), entry)
@@ -209,7 +216,8 @@ class ResultsWidget(Controls):
         every = self._versions(entry.kernel)
         if len(every) > 1:
             old, new = every[self._old.value - 1], every[self._new.value - 1]
-            self._fill(self._diff, per_kernel.changes(old, new, _MAX_LINES), self._kernel, self._old, self._new)
+            changes = per_kernel.changes(entry, old, new, _MAX_LINES)
+            self._fill(self._diff, changes, self._kernel, self._workload, self._old, self._new)
         else:
             self._diff.value = ""
         return per_kernel.version_table(self._grid, entry, every, _MAX_VERSIONS)

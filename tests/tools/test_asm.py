@@ -11,12 +11,12 @@ import torch
 from support import CUDA_ADD, TRITON_ADD, by_hand, kernel, needs_triton, problem, slow
 
 import kernellab as kl
+from kernellab.cuda import sass
 from kernellab.cuda.gpus import ARCHITECTURES
 from kernellab.cuda.program import Program
 from kernellab.device import cpu_device
+from kernellab.device.lazy import LazyTensors
 from kernellab.errors import BadInput, CompileError, KernelFault
-from kernellab.tools.asm import listings
-from kernellab.tools.asm.dry_run import FakeTensors
 from kernellab.tools.asm.launches import CudaRecorder, Launches
 from kernellab.tools.asm.listings import global_access, uses_tensor_cores
 from kernellab.tools.asm.result import Instruction, SourceLine
@@ -216,7 +216,8 @@ def test_kernels_that_are_launched_by_hand():
 
 
 def test_without_a_disassembler_the_ptx_serves(monkeypatch):
-    monkeypatch.setattr(listings, "_disassemblers", list)
+    monkeypatch.setattr("kernellab.cuda.sass._disassemblers", list)
+    monkeypatch.setattr("kernellab.cuda.sass._machine_code", sass._machine_code.__wrapped__)
     launches = Launches(ARCHITECTURES["sm_90"])
     with cpu_device().recording(CudaRecorder(launches, nullcontext)):
         by_hand(CUDA_ADD).add[1, 256](*torch.ones(3, 4), 4)
@@ -242,7 +243,7 @@ def test_bad_input(options, said):
 
 
 def test_fake_tensors_have_real_layouts_and_small_ones_real_values():
-    with FakeTensors(True, lambda: False) as mode:
+    with LazyTensors(True, lambda: False) as mode:
         x = torch.empty(2**20, 2**16).normal_()
         copy, lengths = x.T.clone(), torch.arange(4).cumsum(0)
         assert lengths[3].item() == 6 and not mode.has_read_made_up_value

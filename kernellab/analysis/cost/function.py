@@ -112,10 +112,14 @@ class Step:
 
 
 class Recorder(Watcher):
-    def __init__(self, on_meta: bool) -> None:
-        """With `on_meta`, every tensor that an operator takes or makes is a meta tensor."""
+    def __init__(self, on_meta: bool, allows_addresses: bool = False) -> None:
+        """With `on_meta`, every tensor that an operator takes or makes is a meta tensor.
+
+        `allows_addresses` is for a caller who sees the launches that they are taken for.
+        """
         super().__init__()
         self.steps: list[Step] = []
+        self.allows_addresses = allows_addresses
         self._on_meta, self._is_muted = on_meta, False
         self._buffers = weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer]()
 
@@ -193,7 +197,8 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
         # Integers are mostly read to steer a loop, and floats to compute with.
-        if name in _TO_ADDRESS or (name in _TO_VALUES and args[0].is_floating_point() and args[0].numel() > 1):
+        takes_address = name in _TO_ADDRESS and not recorder.allows_addresses
+        if takes_address or (name in _TO_VALUES and args[0].is_floating_point() and args[0].numel() > 1):
             raise Untraceable("it computes outside torch's operators")
         if name in _TO_VALUES:
             recorder.steps.append(Step(name, Work(), [recorder.touch(Operand(args[0]))]))

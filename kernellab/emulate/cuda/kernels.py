@@ -17,6 +17,7 @@ from ...tensors import byte_range
 from .. import gpu
 from ..ptx.launch import Launch, Module
 from ..ptx.report import Memory
+from ..ptx.sampling import run_or_sample
 
 _PORTABLE_CLUSTER, _LARGEST_CLUSTER = 8, 16
 
@@ -91,7 +92,7 @@ class DeviceKernel:
     ) -> None:
         observer.note_launch(shape.block)
         launch = Launch(shape, arguments, memory, self._most_resident(shape), cluster, is_cooperative)
-        self.unit.module.kernel(self.binary.symbol).launch(launch, observer)
+        run_or_sample(self.unit.module.kernel(self.binary.symbol), self.binary, launch, observer)
 
     def _most_resident(self, shape: Shape) -> int:
         return self.resident_blocks(math.prod(shape.block), shape.shared) * gpu.target().multiprocessors
@@ -101,7 +102,8 @@ def memory_of(name: str, tensor: torch.Tensor, is_on_host: bool | None = None) -
     if not tensor.is_cpu:
         raise KernelFault(f"{name} must be a CPU tensor, since this kernel runs on the CPU.")
     is_on_host = gpu.is_on_host(tensor) if is_on_host is None else is_on_host
-    return Memory(name, *byte_range(tensor), tensor.element_size(), "host" if is_on_host else "global")
+    space = "host" if is_on_host else "global"
+    return Memory(name, *byte_range(tensor), tensor.element_size(), space, tensor.is_floating_point())
 
 
 def memory_of_all(tensors: Mapping[str, torch.Tensor]) -> list[Memory]:

@@ -37,6 +37,7 @@ DEVICE_TAG = 2**64 - 1 - ADDRESS_MASK
 
 _ALIGNMENT, _MOST_FRAMES = 256, 256
 _SMALL_BYTES, _MOST_POISONED, _MAP_NORESERVE = 1 << 20, 1 << 28, 0x4000
+_MOST_SAMPLED_BYTES = 64 << 20
 _INVALID_VALUE, _NO_MEMORY, _INVALID_CONFIGURATION = 1, 2, 9
 _ERRORS = {
     0: (b"cudaSuccess", b"no error"),
@@ -335,7 +336,7 @@ class Library:
     def _allocate(self, answer: int, size: int, name: str, tag: int) -> int:
         pages: Any
         try:
-            if gpu.recorder():  # such a mapping costs nothing until it is written
+            if gpu.recorder() or self._call.observer.sampling:  # such a mapping costs nothing until it is written
                 pages = numpy.frombuffer(
                     mmap.mmap(-1, size + _ALIGNMENT, flags=mmap.MAP_SHARED | _MAP_NORESERVE), numpy.uint8
                 )
@@ -387,10 +388,17 @@ class Library:
             )
         return address & ADDRESS_MASK
 
+    def _skips(self, to: int, size: int) -> bool:
+        """Whether a copy or a fill is too large for a run that only looks at its launches."""
+        if (sampling := self._call.observer.sampling) and size > _MOST_SAMPLED_BYTES:
+            sampling.is_unreal |= not ((memory := self._holding(to)) and memory.holds_floats)
+            return True
+        return bool(gpu.recorder()) and size > _SMALL_BYTES
+
     def _on_cudaMemcpy2D(
         self, to: int, to_pitch: int, source: int, pitch: int, width: int, height: int, kind: int
     ) -> None:
-        if not width * height or (gpu.recorder() and width * height > _SMALL_BYTES):
+        if not width * height or self._skips(to, to_pitch * (height - 1) + width):
             return
         to = self._checked(to, to_pitch * (height - 1) + width, c_int(kind).value in _TO_DEVICE)
         source = self._checked(source, pitch * (height - 1) + width, c_int(kind).value in _FROM_DEVICE)
@@ -401,7 +409,7 @@ class Library:
         self._on_cudaMemcpy2D(to, 0, source, 0, size, 1, kind)
 
     def _on_cudaMemset2D(self, to: int, pitch: int, value: int, width: int, height: int) -> None:
-        if width * height and not gpu.recorder():
+        if width * height and not self._skips(to, pitch * (height - 1) + width):
             to = self._checked(to, pitch * (height - 1) + width, True)
             for row in range(height):
                 ctypes.memset(to + row * pitch, value & 255, width)

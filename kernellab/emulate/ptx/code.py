@@ -60,6 +60,8 @@ class Flags(IntFlag):
     IN_LIBRARY = 256
     MAY_BE_SHARED = 512
     MAY_BE_GLOBAL = 1024
+    CONSTANT = 2048
+    BY_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class Op:
     function: int = 0
     numbers: Sequence[int] | None = None
     """If it has these, they take the place of its results and operands, which go into a list."""
+    statement: Statement | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from ...cuda.gpus import WARP
 from .code import ALL_LANES, REGISTER_BYTES, SPECIALS, Flags, Label, Op, Site, Value, is_plain
 from .lower import Lowered
+from .syntax import Statement
 from .table import Kind, entry_for
 
 _INSTRUCTION, _SITE, _IMPORT = struct.Struct("QQ6iqiIHBBB?2x"), struct.Struct("QII"), struct.Struct("3i")
@@ -33,6 +34,7 @@ class Encoded:
     register_bytes: int
     may_wait: bool
     sites: list[Site]
+    statements: list[Statement | None]
 
 
 def encode(lowered: Lowered) -> Encoded:
@@ -247,4 +249,5 @@ def _pack(ops: list[Op], true: Value, entry: int, register_bytes: int) -> Encode
         register_bytes,
         any(site.flags & Flags.ACQUIRES for site in sites),
         sites,
+        [op.statement for op in ops],
     )

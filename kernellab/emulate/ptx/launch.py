@@ -42,7 +42,7 @@ class _Request(ctypes.Structure):
         ("kernel", ctypes.POINTER(_Kernel)),
         ("parameters", c_void_p),
         ("regions", c_char_p),
-        ("numbers", c_int64 * 16),
+        ("numbers", c_int64 * 19),
         ("parallel", c_void_p),
         ("report", _Reporter),
     )
@@ -100,69 +100,92 @@ def _source_name(symbol: str) -> str:
 
 class Kernel:
     def __init__(self, module: Module, symbol: str) -> None:
-        self._module, self.function = module, module.syntax.functions[symbol]
-        lowered = lower(module.syntax, symbol, module.addresses, module.origins)
+        self.module, self.function = module, module.syntax.functions[symbol]
+        self.lowered = lowered = lower(module.syntax, symbol, module.addresses, module.origins)
         encoded = encode(lowered)
-        self.parameters, self._hidden_start = lowered.parameters, lowered.shared.parameter_bytes
-        self._sites, self._dynamic_start = encoded.sites, lowered.dynamic_start
-        self._areas = [(area, _source_name(area.symbol)) for area in lowered.areas]
-        self._roots = {module.variables[name]: root for name, root in lowered.roots.items() if name in module.variables}
+        self.sites, self.statements, self.may_wait = encoded.sites, encoded.statements, encoded.may_wait
+        self.has_products = any(statement and "mma" in statement.name for statement in self.statements)
+        self.areas = [(area, _source_name(area.symbol)) for area in lowered.areas]
+        self.roots = {module.variables[name]: root for name, root in lowered.roots.items() if name in module.variables}
         offsets = lowered.shared.root_offsets
         counts = len(encoded.sites), len(encoded.constants), len(encoded.imports) // 12, len(offsets)
-        self._native = _Kernel(
+        self.native = _Kernel(
             *(encoded.code, encoded.lists, encoded.packed_sites, encoded.constants, encoded.imports),
             struct.pack(f"{len(offsets)}i", *offsets),
             (encoded.entry, *counts, encoded.register_bytes, lowered.local_bytes, encoded.may_wait),
         )
 
-    def launch(self, launch: Launch, observer: Observer, only_counts: bool = False) -> None:
-        """Raises the fault that it meets. With `only_counts`, a few blocks run, and neither write nor fail."""
-        shape, cluster = launch.shape, launch.cluster or self.function.directive("reqnctapercluster")
-        parameters = ctypes.create_string_buffer(self._hidden_start + 8 * len(HIDDEN))
-        for (offset, size), value in zip(self.parameters, launch.arguments, strict=True):
-            parameters[offset : offset + size] = value[:size]  # type: ignore[call-overload]
-        workspace = (c_int64 * 2)()  # cooperative groups keep the grid's barrier here
-        address, barrier = ctypes.addressof(parameters), ctypes.addressof(workspace) if launch.is_cooperative else 0
-        shared_bytes = self._dynamic_start + shape.shared
-        hidden = (
-            *shape.block,
-            *shape.grid,
-            *(cluster or (1, 1, 1)),
-            shape.shared,
-            shared_bytes,
-            gpu.target().multiprocessors,
+    def launch(self, launch: Launch, observer: Observer) -> None:
+        """Raises the fault that it meets."""
+        prepared = Prepared(self, launch)
+        report = prepared.run(range(math.prod(prepared.clusters)), observer.is_checking, observer.is_reversed)
+        if report.events:
+            report.conclude(observer)
+
+
+class Prepared:
+    """A launch, with its parameters and its regions of memory as the engine takes them."""
+
+    def __init__(self, kernel: Kernel, launch: Launch) -> None:
+        self.kernel, self.launch, shape, lowered = kernel, launch, launch.shape, kernel.lowered
+        stated, own_bytes = (
+            launch.cluster or kernel.function.directive("reqnctapercluster"),
+            lowered.shared.parameter_bytes,
         )
-        packed = struct.pack(f"{len(HIDDEN)}Q", *hidden, *divmod(barrier, 2**32), -bool(cluster) % 2**32, address)
-        parameters[self._hidden_start :] = packed  # type: ignore[call-overload]
+        self.cluster = stated or (1, 1, 1)
+        self.clusters = [blocks // size for blocks, size in zip(shape.grid, self.cluster, strict=True)]
+        self._parameters = ctypes.create_string_buffer(own_bytes + 8 * len(HIDDEN))
+        for (offset, size), value in zip(lowered.parameters, launch.arguments, strict=True):
+            self._parameters[offset : offset + size] = value[:size]  # type: ignore[call-overload]
+        self._workspace = (c_int64 * 2)()  # cooperative groups keep the grid's barrier here
+        address = ctypes.addressof(self._parameters)
+        barrier = ctypes.addressof(self._workspace) if launch.is_cooperative else 0
+        self._shared_bytes = lowered.dynamic_start + shape.shared
+        hidden = [*shape.block, *shape.grid, *self.cluster, shape.shared, self._shared_bytes]
+        hidden += [gpu.target().multiprocessors, *divmod(barrier, 2**32), -bool(stated) % 2**32, address]
+        self._parameters[own_bytes:] = struct.pack(f"{len(HIDDEN)}Q", *hidden)  # type: ignore[call-overload]
 
         memory = [
             *launch.memory,
-            *self._module.variables.values(),
-            Memory("the parameters", address, address + self._hidden_start),
+            *kernel.module.variables.values(),
+            Memory("the parameters", address, address + own_bytes),
         ]
-        memory += [Memory("the grid's barrier", barrier, barrier + ctypes.sizeof(workspace))] if barrier else []
-        roots = [self._roots.get(each, 0) for each in memory] + [area.roots for area, _ in self._areas]
-        for area, name in self._areas:
+        memory += [Memory("the grid's barrier", barrier, barrier + ctypes.sizeof(self._workspace))] if barrier else []
+        roots = [kernel.roots.get(each, 0) for each in memory] + [area.roots for area, _ in kernel.areas]
+        for area, name in kernel.areas:
             begin = WINDOWS[area.space] + area.offset
             size = shape.shared if area.size is None else area.size
             memory.append(Memory(name, begin, begin + size, space="dynamic" if area.size is None else area.space))
-        regions = b"".join(
-            _REGION.pack(m.begin, m.end, own, m.space == "host") for m, own in zip(memory, roots, strict=True)
+        self.memory, self._regions = (
+            memory,
+            b"".join(
+                _REGION.pack(m.begin, m.end, own, m.space == "host") for m, own in zip(memory, roots, strict=True)
+            ),
         )
 
+    def points_into(self, memory: Memory) -> bool:
+        """Whether a parameter does."""
+        words = memoryview(self._parameters.raw).cast("Q")
+        return any(
+            memory.begin <= word % 2**47 < memory.end or memory.begin <= word % 2**48 < memory.end for word in words
+        )
+
+    def run(
+        self,
+        clusters: range,
+        checks: bool = True,
+        is_reversed: bool = False,
+        only_bounds: bool = False,
+        profile: int = 0,
+    ) -> Report:
         events: list[Event] = []
-        resident = max(launch.most_resident // math.prod(cluster or [1]), 1)
-        options = observer.is_checking or only_counts, observer.is_reversed, only_counts, gpu.multiprocessors()
+        shape, resident = self.launch.shape, max(self.launch.most_resident // math.prod(self.cluster), 1)
+        sizes = len(self.memory), *shape.grid, *shape.block, *self.cluster, self._shared_bytes, resident
         request = _Request(
-            *(ctypes.pointer(self._native), address, regions),
-            (len(memory), *shape.grid, *shape.block, *(cluster or (1, 1, 1)), shared_bytes, resident, *options),
+            *(ctypes.pointer(self.kernel.native), ctypes.addressof(self._parameters), self._regions),
+            (*sizes, checks, is_reversed, only_bounds, gpu.threads(), clusters.start, len(clusters), profile),
             parallel_address(),
             _Reporter(lambda event: events.append(Event.from_buffer_copy(event.contents))),
         )
         engine().kernellab_launch(ctypes.byref(request))
-        if events:
-            report = Report(events, self._sites, memory, shape, self._module.program)
-            if only_counts:
-                observer.note([], report.counts())
-            else:
-                report.conclude(observer)
+        return Report(events, self.kernel.sites, self.memory, shape, self.kernel.module.program)

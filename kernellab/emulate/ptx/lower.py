@@ -239,6 +239,9 @@ class FunctionCode(Code):
             del self.ops[first:]
             self.guard, self.is_negated = guard, statement.is_negated
             self.trap(f"unsupported {lacking.args[0] if lacking.args else f'the instruction {statement.opcode}'}")
+        for op in self.ops[first:]:
+            if isinstance(op, Op):
+                op.statement = statement
         self.guard = None
 
     # The compiler puts all of a kernel's local arrays into one depot, and takes the address of each from %SPL.

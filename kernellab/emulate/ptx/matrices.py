@@ -37,7 +37,7 @@ def _move_tiles(code: Code, statement: Statement) -> None:
     rows, flags = pointer.address(code), (Flags.WRITES if is_store else Flags.READS) | Flags.MAY_BE_SHARED
     with code.converged():
         op = code.emit(name, [], [rows, *tiles], len(tiles)) if is_store else code.emit(name, tiles, [rows], len(tiles))
-    op.sites = [(code.site_of("write" if is_store else "read", flags, 16), pointer.base)]
+    op.sites = [(code.site_of("write" if is_store else "read", flags | Flags.BY_ROWS, 16), pointer.base)]
 
 
 @lowers("movmatrix")

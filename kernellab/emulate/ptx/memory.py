@@ -14,7 +14,7 @@ _SPACES = {"global": "global", "const": "global", "local": "local", "shared": "s
 _SPACES |= {"shared::cluster": "cluster", "param": "param", "param::entry": "param", "param::func": "param"}
 _RANK_SHIFT = 24
 _ATOMICS = ("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec")
-_COPY = "asynchronous copy"
+_COPY, _CONSTANT = "asynchronous copy", Flags.CONSTANT | Flags.UNCOUNTED
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _load(code: Code, statement: Statement) -> None:
             code.shared.parameter(symbol.address + offset + at * bits // 8, bits // 8) for at in range(len(targets))
         ]
     else:
-        flags = _order(statement, Flags.READS) | (Flags.UNCOUNTED if "const" in statement.modifiers else Flags.NONE)
+        flags = _order(statement, Flags.READS) | (_CONSTANT if "const" in statement.modifiers else Flags.NONE)
         first = len(code.ops)
         values = load(code, pointer_at(code, address, space_of(statement)), bits, len(targets), flags)
         loads = (op for op in code.ops[first:] if isinstance(op, Op) and op.entry.name.startswith("ld."))

@@ -30,6 +30,7 @@ class Memory(NamedTuple):
     """0 if it is not known."""
     space: str = "global"
     """Or host, local, shared or dynamic."""
+    holds_floats: bool = False
 
     @property
     def is_shared(self) -> bool:

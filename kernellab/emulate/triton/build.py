@@ -23,17 +23,14 @@ from ..toolchain import build_library, find_compiler
 from .lower import USES_LIBDEVICE
 
 
-def build(source: Any, metadata: Any, gpu: Architecture) -> tuple[Any, str]:
+def build(source: Any, metadata: Any, gpu: Architecture, will_run: bool) -> tuple[Any, str]:
     """Both, side by side. It raises as Triton would on that GPU.
 
     Returns the target's kernel, or else a failure of Triton's passes, in words.
     """
     with ThreadPoolExecutor(1) as pool:
-        native, compiled, failure = (
-            pool.submit(lambda: metadata.c_source and _build_kernel(metadata.c_source)),
-            None,
-            "",
-        )
+        native = pool.submit(lambda: will_run and metadata.c_source and (runtime(), _build_kernel(metadata.c_source)))
+        compiled, failure = None, ""
         try:
             _require_fit(compiled := _compile_for(gpu, source, metadata), gpu)
         except RuntimeError as error:
@@ -85,14 +82,17 @@ def _build_kernel(source: str) -> Path:
 
 
 class NativeKernel:
+    """It is loaded at its first launch. One that is only sampled, or runs as PTX, never is."""
+
     def __init__(self, source: str) -> None:
-        """There is no source for a kernel that runs as PTX."""
-        if not source:
-            return
+        self._source = source
+
+    @functools.cached_property
+    def loaded(self) -> tuple[int | None, int]:
+        """Its function, and the bytes of scratch memory that it needs."""
         runtime()
-        self._library = ctypes.CDLL(str(_build_kernel(source)))
-        self.program = ctypes.cast(self._library.program, c_void_p).value
-        self.scratch_bytes = c_int64.in_dll(self._library, "scratch_bytes").value
+        library = ctypes.CDLL(str(_build_kernel(self._source)))
+        return ctypes.cast(library.program, c_void_p).value, c_int64.in_dll(library, "scratch_bytes").value
 
 
 # For the target.
@@ -108,12 +108,18 @@ class TargetBackend(CUDABackend):
         return isinstance(target, NeverLoaded)
 
     def hash(self) -> str:
-        return f"{super().hash()}-with-log"
+        return f"{super().hash()}-with-log-and-lines"
 
     def make_cubin(self, ptx: str, metadata: dict[str, Any], options: Any, capability: int) -> bytes:
         """Triton's own drops ptxas's log, and prints all the PTX if it fails."""
         architecture = re.findall(r"(?m)^\.target (\w+)", ptx)[0]
-        flags = ["-v", "--regAllocOptLevel=2", f"--gpu-name={architecture}", *(options.ptx_options or "").split()]
+        flags = [
+            "-v",
+            "-lineinfo",
+            "--regAllocOptLevel=2",
+            f"--gpu-name={architecture}",
+            *(options.ptx_options or "").split(),
+        ]
         with tempfile.TemporaryDirectory(prefix="kernellab-") as folder:
             Path(folder, "k.ptx").write_text(ptx, encoding="utf-8")
             done = run_tool([get_ptxas(capability).path, *flags, "k.ptx", "-o", "k.cubin"], Path(folder))

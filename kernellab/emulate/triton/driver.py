@@ -144,7 +144,7 @@ class _Utilities:
             "max_shared_mem": gpu.target().max_block_shared_bytes,
             "max_num_regs": REGISTERS,
             "warpSize": WARP,
-            "multiprocessor_count": gpu.multiprocessors(),
+            "multiprocessor_count": gpu.multiprocessors(cpu_driver().observer),
         }
 
     def load_binary(self, name: str, source: bytes, shared: int, device: Any) -> tuple[Any, ...]:

@@ -6,7 +6,6 @@ import linecache
 import operator
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from ctypes import c_int64
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +19,6 @@ from ...locations import Location, callers_lines, is_users, jit_functions
 from ...spec.trace import Finding, SourceLine
 from ...tensors import byte_range
 from .. import gpu
-from ..gpu import multiprocessors
 from .arguments import leaves, tensor_of, without_descriptors
 from .build import NativeKernel, build, runtime
 
@@ -55,7 +53,7 @@ class Launcher:
     def __init__(self, observer: Callable[[], Observer], source: Any, metadata: Any) -> None:
         self._observer, self._function, self._metadata = observer, source.fn, metadata
         self._signature = tuple(source.signature.items())
-        self._compiled, self._failure = build(source, metadata, gpu.target())
+        self._compiled, self._failure = build(source, metadata, gpu.target(), not observer().sampling)
         if self._compiled and self.needs_engine:
             self._on_engine.kernel  # noqa: B018  (so that it is built in the time that builds have)
 
@@ -84,14 +82,13 @@ class Launcher:
         if self._metadata.needs_allocator and not has_allocator():
             raise KernelFault("On a GPU, tl.make_tensor_descriptor needs memory. Call triton.set_allocator first.")
         given = list(leaves(self._signature, rest[4:]))  # before them come Triton's metadata and hooks
-        if self.needs_engine:
+        if observer.sampling and not self._compiled:
+            raise CompileError(self._failure)
+        if self.needs_engine or observer.sampling:
             tensors = [tensor_of(value) for _, _, value in given]
             return gpu.launch(
                 lambda: self._on_engine.launch((x, y, z), given, self._observer()), lambda: gpu.storages_of(tensors)
             )
-        if observer.is_counting and self._compiled:
-            with suppress(Unsupported):  # it takes g++
-                self._on_engine.launch((x, y, z), given, observer, only_counts=True)
         arguments, packed = [], b""
         for (name, type_, value), uses in zip(without_descriptors(given), self._metadata.uses, strict=False):
             if type_.startswith("*"):
@@ -117,8 +114,8 @@ class Launcher:
         options = _WATCHES if observer.is_checking else 0
         options |= (_REVERSED if observer.is_reversed else 0) | (_MAY_WAIT if self._metadata.may_wait else 0)
         outcome = runtime().kl_launch(
-            *(kernel.program, kernel.scratch_bytes, packed, len(packed) // _WHOLE.size, *grid),
-            *(parallel_address(), multiprocessors(), options, ctypes.byref(report)),
+            *(*kernel.loaded, packed, len(packed) // _WHOLE.size, *grid),
+            *(parallel_address(), gpu.threads(), options, ctypes.byref(report)),
         )
         observer.note_traffic(report.loaded, report.stored)
         if report.racing_site >= 0:

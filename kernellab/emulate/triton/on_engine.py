@@ -1,4 +1,4 @@
-"""Running the PTX that Triton made for the target: where the C cannot do, and to count what its accesses cost."""
+"""Running the PTX that Triton made for the target: where the C cannot do, and to sample it."""
 
 import functools
 import math
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ...compat.triton import allocator
-from ...cuda import ptxas
 from ...cuda.backend import Observer, Shape, Triple
+from ...cuda.binary import Binary
 from ...cuda.gpus import WARP
 from ...errors import KernelFault, Unsupported
 from ...locations import Location
@@ -18,6 +18,7 @@ from .. import gpu
 from ..cuda.kernels import memory_of, with_reachable
 from ..ptx import tensor_maps
 from ..ptx.launch import Launch, Module
+from ..ptx.sampling import run_or_sample
 from .arguments import tensor_of, without_descriptors
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -31,34 +32,28 @@ class TargetKernel:
     def kernel(self) -> Any:
         return Module(self._compiled.asm["ptx"], self._locate).kernel(self._compiled.name)
 
-    def launch(
-        self, grid: Triple, arguments: Sequence[tuple[str, str, Any]], observer: Observer, only_counts: bool = False
-    ) -> None:
+    @functools.cached_property
+    def _binary(self) -> Binary:
+        name, asm = self._compiled.name, self._compiled.asm
+        return Binary(name, name, asm["ptx"], asm["cubin"], self._metadata.ptxas_log, self._locate)
+
+    def launch(self, grid: Triple, arguments: Sequence[tuple[str, str, Any]], observer: Observer) -> None:
         metadata, target = self._metadata, gpu.target()
-        shape = Shape(
-            (grid[0] * metadata.num_ctas, grid[1], grid[2]),
-            self.kernel.function.directive("reqntid") or (metadata.num_warps * WARP, 1, 1),
-            metadata.shared,
-        )
+        block = self.kernel.function.directive("reqntid") or (metadata.num_warps * WARP, 1, 1)
+        shape = Shape((grid[0] * metadata.num_ctas, grid[1], grid[2]), block, metadata.shared)
         if not all(grid):
             return
-        scratch_bytes, scratch = math.prod(shape.grid) * metadata.global_scratch_size, None
-        if scratch_bytes and not only_counts:
-            scratch = allocator()(scratch_bytes, metadata.global_scratch_align, 0)
-        elif scratch_bytes:  # a dry run could not write the descriptors that it then reads
-            return
+        scratch_bytes = math.prod(shape.grid) * metadata.global_scratch_size
+        scratch = allocator()(scratch_bytes, metadata.global_scratch_align, 0) if scratch_bytes else None
         arguments = [*arguments, ("the scratch memory", "*", scratch), ("", "*", None)]
         tensors = {name: tensor_of(value) for name, _, value in arguments if isinstance(tensor_of(value), torch.Tensor)}
         memory = with_reachable(memory_of(name, tensor) for name, tensor in tensors.items())
-        resident = (
-            ptxas.usage(metadata.ptxas_log, self._compiled.name).residency(target, shape).blocks
-            * target.multiprocessors
-        )
+        resident = self._binary.usage.residency(target, shape).blocks * target.multiprocessors
         cluster = (metadata.num_ctas, 1, 1) if metadata.num_ctas > 1 else None
         launch = Launch(
             shape, list(self._packed(arguments)), memory, resident, cluster, metadata.launch_cooperative_grid
         )
-        self.kernel.launch(launch, observer, only_counts)
+        run_or_sample(self.kernel, self._binary, launch, observer)
 
     def _packed(self, arguments: Sequence[tuple[str, str, Any]]) -> Iterator[bytes]:
         maps = list(getattr(self._metadata, "tensordesc_meta", None) or ())

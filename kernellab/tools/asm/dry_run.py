@@ -1,13 +1,10 @@
 """In a worker: calling a kernel's `run` on one workload, with its launches recorded and not run.
 
-`FakeTensors` keeps a GPU-sized workload from costing memory or time. `dry_run` is what the worker is asked to call.
+`LazyTensors` keeps a GPU-sized workload from costing memory or time. `dry_run` is what the worker is asked to call.
 """
 
 import functools
 import hashlib
-import mmap
-import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +14,6 @@ from typing import Any
 import torch
 
 from ... import host, lang
-from ...compat import EagerMode, read_scalar, takes_device, tree_map_only
 from ...cuda.backend import DEFAULT_SHARED, MAX_THREADS, Shape, Triple
 from ...cuda.gpus import ARCHITECTURES, REGISTERS, WARP, Architecture
 from ...cuda.program import Program
@@ -25,6 +21,7 @@ from ...device import cpu_device
 from ...device.base import Device
 from ...device.gpu import CudaDevice
 from ...device.inputs import load_safetensors, make_inputs
+from ...device.lazy import LARGE_WORKLOAD_BYTES, LazyTensors
 from ...device.memory import allocate_outputs
 from ...errors import BadInput, CompileError, choices
 from ...lang.cuda.building import Module, instance
@@ -33,78 +30,14 @@ from ...lang.failures import describe, translate
 from ...spec.definition import Definition
 from ...spec.solution import Solution
 from ...spec.workload import Workload
-from ...tensors import tensors_of, torch_dtype
+from ...tensors import torch_dtype
 from ...worker.harness import Harness
 from ...worker.messages import Role, Stage
 from .launches import CudaRecorder, Launch, Launches, patched
 from .result import Entry
 
-SMALL_BYTES = 1 << 20
-"""Tensors up to this size are computed, since lengths and offsets in them may decide a launch."""
-_LARGE_WORKLOAD_BYTES = 8 << 20
-"""In a workload up to this size, every tensor is computed."""
 _ALLOCATORS_ALIGNMENT = 16
 _USUAL_THREADS = 256
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-
-
-class FakeTensors(EagerMode):
-    """An operation that takes or makes a large tensor gives zeros of the right layout, on pages yet untouched.
-
-    Meta tensors would not do: Triton specialises on addresses, and C++ wants its tensors on a device.
-    """
-
-    def __init__(self, is_large: bool, has_launched: Callable[[], bool]) -> None:
-        """Nothing is skipped unless the workload `is_large`."""
-        super().__init__()
-        self._is_large, self._has_launched = is_large, has_launched
-        self._has_skipped = False
-        self.has_read_made_up_value = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is read_scalar:
-            self.has_read_made_up_value |= self._has_launched() or self._has_skipped
-        elif self._is_large and not (func.is_view or torch.Tag.inplace_view in func.tags):
-            return self._skip_if_large(func, args, kwargs)
-        return func(*args, **kwargs)
-
-    def _skip_if_large(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = tensors_of((args, kwargs))
-        takes_large = any(map(_is_large, given))
-        if torch.Tag.pointwise in func.tags and len(given) == 1 and not takes_large:
-            return func(*args, **kwargs)
-        if func.overloadpacket.__name__.endswith("_") and isinstance(args[0], torch.Tensor) and _is_large(args[0]):
-            return args[0]  # most runs do no more than this, which saves the second that meta kernels take to import
-        metas = {id(tensor): torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-                 for tensor in given}  # fmt: skip
-        meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: metas[id(tensor)], (args, kwargs))
-        if takes_device(func):
-            meta_kwargs["device"] = torch.device("meta")
-        try:
-            shaped = func(*meta_args, **meta_kwargs)
-        except (RuntimeError, NotImplementedError):  # its shape depends on values, or the real call fails too
-            return func(*args, **kwargs)
-        if not (takes_large or any(map(_is_large, tensors_of(shaped)))):
-            return func(*args, **kwargs)
-        written = {id(metas[id(tensor)]): tensor for tensor in given}
-        results = tree_map_only(torch.Tensor, lambda m: written[id(m)] if id(m) in written else _untouched(m), shaped)
-        self._has_skipped |= not all(map(_is_large, tensors_of(results)))
-        return results
-
-
-def _is_large(tensor: torch.Tensor) -> bool:
-    return tensor.numel() * tensor.element_size() > SMALL_BYTES
-
-
-def _untouched(meta: torch.Tensor) -> torch.Tensor:
-    """Zeros in the layout of `meta`, which take no memory until they are written."""
-    # A shared mapping counts towards neither the system's commitments nor the worker's limit on its data.
-    pages = mmap.mmap(-1, max(meta.untyped_storage().nbytes(), 1), flags=mmap.MAP_SHARED | _MAP_NORESERVE)
-    storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=meta.dtype, device="cpu").set_(
-        storage, meta.storage_offset(), meta.shape, meta.stride()
-    )
 
 
 @dataclass(frozen=True)
@@ -166,9 +99,9 @@ def _run(harness: Harness, request: AsmRequest, workload: Workload, launches: La
     definition, cpu = request.definition, harness.device.torch_device
     with harness.announcer.doing(stage=Stage.LOADING):
         built = lang.build(request.solution, definition, harness.device).at(workload.axes)
-    is_large = definition.count_bytes(workload.axes) > _LARGE_WORKLOAD_BYTES
+    is_large = definition.count_bytes(workload.axes) > LARGE_WORKLOAD_BYTES
     stored = load_safetensors(definition, workload, request.blob_roots)
-    with FakeTensors(is_large, lambda: bool(launches)) as mode:
+    with LazyTensors(is_large, lambda: bool(launches)) as mode:
         with harness.announcer.doing(Role.REFERENCE):
             stored = {name: t.clone() if t.data_ptr() % _ALLOCATORS_ALIGNMENT else t for name, t in stored.items()}
             inputs, _ = make_inputs(definition, workload, cpu, stored, None, 0)

@@ -82,7 +82,7 @@ def _entry(launch: Launch, gpu: Architecture) -> Entry:
     try:
         native = sass(binary, ptx)
     except Unsupported as reason:
-        notes.append(str(reason))
+        notes.append(f"There is no SASS, so the figures on instructions are from the PTX. {reason}")
     source = _source(binary, [place for _, place in virtual.lines + (native.lines if native else []) if place])
     numbers = {place: number for number, place in enumerate(source)}
 

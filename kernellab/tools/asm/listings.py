@@ -4,29 +4,18 @@ A listing has each instruction with the user's line of source that it came from.
 """
 
 import functools
-import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from ... import host
-from ...cache import cached
 from ...cuda.binary import Binary, Place, source_places
-from ...cuda.compiler import run_tool
-from ...cuda.toolkit import find_nvcc
-from ...errors import Unsupported
+from ...cuda.sass import machine_code
 
 _TENSOR_CORE = re.compile(r"([HIDBQO]G?MMA|UTC\w*MMA|mma|wmma\.mma|wgmma\.mma_async|tcgen05\.mma)(\.|$)")
 _BULK_LOAD = re.compile(r"UTMALDG|UBLKCP\.S\.G|cp\.async\.bulk[\w.]*\.shared[\w:]*\.global")
 _BULK_STORE = re.compile(r"UTMASTG|UTMAREDG|UBLKCP\.G\.S|cp\.async\.bulk[\w.]*\.global\.shared")
 _FUNCTION = re.compile(r"^(?:\.\w+\s+)*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^;{]*\{", re.M)
-_LINE_OF_PTX = re.compile(r'//## File "\.nv_debug_ptx_txt[^"]*", line (\d+)')
-_SASS_INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s*(.*?)\s*;")
 
 
 @dataclass(frozen=True)
@@ -136,30 +125,20 @@ def _statements(function: str) -> Iterator[tuple[int, str]]:
 
 def sass(binary: Binary, ptx: Ptx) -> Listing:
     """Source lines are found through the PTX, which knows more of them than the cubin's own table."""
-    whole = _disassembled(binary.cubin)
-    sections = re.split(r"(?m)^//-{5,} \.text\.(\S+) +-+$", whole)
-    own = dict(zip(sections[1::2], sections[2::2], strict=True)).get(binary.symbol)
-    if own is None:
-        raise Unsupported(f"There is no SASS: nvdisasm does not list {binary.symbol}.")
     kept: list[str] = []
     lines: list[tuple[str, Place | None]] = []
     products = [place for text, place in ptx.listing.lines if uses_tensor_cores(text)]
-    place, product = None, next(iter(products), None)
-    for line in own.split("\n"):
-        if found := _LINE_OF_PTX.search(line):
-            place = ptx.places.get(int(found[1]))
-            product = place if place in products else product
-        elif found := _SASS_INSTRUCTION.match(line):
-            kept.append(line.strip())
-            text = " ".join(found[1].split())
-            # ptxas gives wgmma's instructions no line, so they would take that of whatever it has put before them.
-            lines.append((text, product if uses_tensor_cores(text) else place))
-        elif re.fullmatch(r"(?!\.text\.)\S+:", line):
-            if line.startswith("$"):  # a subroutine. Those for division and the like have no lines of their own
-                place = None
-            kept.append(line)
-            if line != f"{binary.symbol}:":
-                lines.append((line.rpartition("$")[2], None))
+    product = next(iter(products), None)
+    for item in machine_code(binary):
+        if isinstance(item, str):
+            kept.append(f"{item}:")
+            lines += [(f"{item.rpartition('$')[2]}:", None)] if item != binary.symbol else []
+            continue
+        place = ptx.places.get(item.ptx_line)
+        product = place if place in products else product
+        kept.append(item.listed)
+        # ptxas gives wgmma's instructions no line, so they would take that of whatever it has put before them.
+        lines.append((item.text, product if uses_tensor_cores(item.text) else place))
     return Listing("\n".join(kept) + "\n", _without_padding(lines))
 
 
@@ -169,36 +148,3 @@ def _without_padding(lines: list[tuple[str, Place | None]]) -> list[tuple[str, P
         lines.pop()
     is_trap = len(lines) > 1 and lines[-1][0] == f"BRA `({lines[-2][0][:-1]})"
     return lines[:-2] if is_trap else lines
-
-
-def _disassembled(cubin: bytes) -> str:
-    complaint = "nvdisasm is not installed. It comes with Triton, and with the CUDA toolkit."
-    for tool in _disassemblers():
-        try:
-            folder = cached("nvdisasm", [tool, cubin.hex()], functools.partial(_disassemble, tool, cubin))
-            return (folder / "sass").read_text(encoding="utf-8")
-        except (Unsupported, OSError) as error:
-            complaint = f"{tool} failed: {error}"
-    raise Unsupported(f"There is no SASS, so the figures on instructions are from the PTX. {complaint}")
-
-
-def _disassemble(tool: str, cubin: bytes, folder: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=folder) as aside:
-        Path(aside, "cubin").write_bytes(cubin)
-        done = run_tool([tool, "--print-code", "--print-line-info-ptx", "--no-dataflow", "cubin"], Path(aside))
-    if done.returncode or ".text." not in done.stdout:
-        raise Unsupported(done.stdout.strip()[-300:])
-    (folder / "sass").write_text(done.stdout, encoding="utf-8")
-
-
-def _disassemblers() -> list[str]:
-    """Every nvdisasm that is installed, as an older one may not read what a newer compiler made."""
-    found: list[str | Path | None] = []
-    if host.has_triton():
-        import triton
-
-        # Asking triton.knobs would start the tool once more, which takes as long as the disassembly.
-        found += [os.environ.get("TRITON_NVDISASM_PATH"), Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"]
-    with suppress(Unsupported):
-        found.append(find_nvcc().path.with_name("nvdisasm"))
-    return list(dict.fromkeys(filter(None, (shutil.which(tool) for tool in [*found, "nvdisasm"] if tool))))

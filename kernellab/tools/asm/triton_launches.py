@@ -22,6 +22,7 @@ from ...cuda.binary import Binary
 from ...cuda.gpus import REGISTERS, WARP
 from ...errors import BadInput, CompileError, plural
 from ...locations import Location, is_users
+from ...run.autotune import describe
 from .launches import Launch, Launches, patched
 from .result import Tuning
 
@@ -127,7 +128,7 @@ class TritonRecorder:
             returned, made = attempt(number)
             del passed_over[number]
         for launch in made:
-            launch.tuning = Tuning([_describe(config) for config in configs], number, passed_over)
+            launch.tuning = Tuning([describe(config) for config in configs], number, passed_over)
             self._record(launch)
         return returned
 
@@ -151,11 +152,6 @@ def _make_cubin_with_log(backend: Any, make_cubin: Any, ptx: str, metadata: dict
 @functools.cache
 def _locate(file: str, line: int) -> Location | None:
     return Location.in_file(file, line) if file and is_users(file) else None
-
-
-def _describe(config: Any) -> str:
-    settings = {name: value for name, value in config.all_kwargs().items() if (name, value) != ("num_ctas", 1)}
-    return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
 def _constants(kernel: Any) -> str:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from ...errors import BadInput, choices
 from ...run.intervals import overlap
+from ...run.results import Results
 from ...spec.problem import describe_axes
 from ...spec.solution import Tuning
-from ...spec.trace import Interval, Performance, Trace
+from ...spec.trace import Interval, Performance
+from ...views.grid import Entry, Grid
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,17 @@ class Standing:
         return repr([value for name, value in self.tuning.values.items() if name not in idle])
 
 
-def ranked(workloads: Sequence[Mapping[str, Trace]]) -> list[Standing]:
-    """The best, then the rest by time. Each workload has the traces of one kernel's combinations, by name."""
+def ranked(workloads: Sequence[Mapping[str, Entry]]) -> list[Standing]:
+    """The best, then the rest by time. Each workload has the entries of one kernel's combinations, by name."""
     standings = []
+    # The others are there to be checked on a CPU, and on a GPU would show little but the overhead of a launch.
+    telling = [own for own in workloads if any(e.estimate and not e.estimate.was_run for e in own.values())]
     for name, first in workloads[0].items() if workloads else ():
-        results = [own[name].evaluation if name in own else None for own in workloads]
-        times = [result.performance for result in results if result and result.performance]
-        if len(times) == len(workloads) and first.tuning and first.evaluation:
-            warnings = frozenset(finding.kind for result in results if result for finding in result.findings)
-            is_on_cpu = first.evaluation.environment.device == "cpu"
+        entries = [own[name] for own in workloads if name in own]
+        if len(entries) == len(workloads) and first.tuning and all(entry.timed for entry in entries):
+            times = [timed for own in telling or workloads if (timed := own[name].timed)]
+            warnings = frozenset(finding.kind for entry in entries for finding in entry.evaluation.findings)
+            is_on_cpu = first.evaluation.environment.device == "cpu" and not first.is_estimated
             standings.append(Standing(name, first.tuning, times, is_on_cpu, warnings))
     standings.sort(key=lambda standing: standing.latency_ms)
     # Among ties, prefer the one with the fewest warnings: a lead that is only noise is not worth a data race.
@@ -67,8 +71,8 @@ def tied_with_best(standings: Sequence[Standing]) -> list[Standing]:
     return [other for other in standings[1:] if other.effect in tied]
 
 
-def best_of(traces: Sequence[Trace], kernel: str | None, axes: Mapping[str, object]) -> Standing:
-    tuned = [(trace, trace.tuning.kernel) for trace in traces if trace.tuning]
+def best_of(results: Results, kernel: str | None, axes: Mapping[str, object]) -> Standing:
+    tuned = [(entry, entry.tuning.kernel) for entry in Grid(results).every if entry.tuning]
     names = list(dict.fromkeys(name for _, name in tuned))
     if not names:
         raise BadInput("Nothing was tuned in these results. Bench with --tune, or with tune=… in Python.")
@@ -76,17 +80,17 @@ def best_of(traces: Sequence[Trace], kernel: str | None, axes: Mapping[str, obje
         raise BadInput(f"Several kernels were tuned: {', '.join(names)}. Name one, as in best({names[0]!r}).")
     if (kernel := kernel or names[0]) not in names:
         raise BadInput(f"{kernel} was not tuned in these results. {choices(str(kernel), names)}")
-    workloads: dict[tuple[str, str], dict[str, Trace]] = {}
-    for trace, name in tuned:
-        if name == kernel and axes.items() <= {**trace.workload.axes, **trace.workload.scalars}.items():
-            workloads.setdefault((trace.definition, trace.workload.uuid), {})[trace.solution or ""] = trace
+    workloads: dict[str, dict[str, Entry]] = {}
+    for entry, name in tuned:
+        if name == kernel and axes.items() <= {**entry.workload.axes, **entry.workload.scalars}.items():
+            workloads.setdefault(entry.label, {})[entry.kernel] = entry
     if not workloads:
         wanted = " ".join(f"{name}={value}" for name, value in axes.items())
-        known = dict.fromkeys(describe_axes(trace.workload.axes) for trace, _ in tuned)
+        known = dict.fromkeys(describe_axes(entry.workload.axes) for entry, _ in tuned)
         raise BadInput(f"No workload has {wanted}. {choices(wanted, known)}")
     if standings := ranked(list(workloads.values())):
         return standings[0]
-    if any(trace.evaluation and trace.evaluation.check_only for trace, _ in tuned):
+    if any(entry.evaluation.check_only for entry, _ in tuned):
         raise BadInput("Nothing was timed, so no combination is best. Bench without --check-only.")
     if len(workloads) == 1:
         raise BadInput(f"No combination of {kernel} is right there.")

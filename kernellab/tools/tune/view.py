@@ -9,7 +9,6 @@ from functools import cached_property
 from ...errors import clipped, plural
 from ...run.intervals import is_vague
 from ...spec.solution import Tuning, describe_value
-from ...spec.trace import Trace
 from ...views import overview
 from ...views.blocks import (
     Banner,
@@ -21,11 +20,11 @@ from ...views.blocks import (
     duration,
     factor,
     faster_or_slower,
-    margin,
     note,
     tie_word,
 )
-from ...views.grid import Entry, Grid, baseline_name, some_of
+from ...views.grid import TOO_CLOSE, Entry, Grid, baseline_name, some_of
+from ...views.ranking import ranking, telling_workloads
 from .ranking import Standing, ranked, tied_with_best
 
 _MOST_WINNERS, _MOST_FAILURES = 4, 3
@@ -36,18 +35,19 @@ class TunedKernel:
 
     def __init__(self, grid: Grid, kernel: str) -> None:
         self.kernel = kernel
-        self.entries = [entry for entry in grid.entries if entry.tuning and entry.tuning.kernel == kernel]
+        every = [entry for entry in grid.every if entry.tuning and entry.tuning.kernel == kernel]
+        self.entries, self.is_estimated = [entry for entry in every if not entry.is_only_sampled], grid.is_estimated
         planned = [(solution.name, solution.tuning) for solution in grid.recipe.solutions] if grid.recipe else []
         known = [*planned, *((entry.kernel, entry.tuning) for entry in self.entries)]
         self.tunings: dict[str, Tuning] = {name: tuning for name, tuning in known if tuning and tuning.kernel == kernel}
         """The values of every combination, run or not, by its name."""
         self.by_workload: dict[str, dict[str, Entry]] = {}
-        for entry in self.entries:
+        for entry in every:
             self.by_workload.setdefault(entry.label, {})[entry.kernel] = entry
         self.failing = {entry.kernel for entry in self.entries if not entry.passed}
 
     def standings(self, *labels: str) -> list[Standing]:
-        return ranked([{name: _trace(entry) for name, entry in self.by_workload[at].items()} for at in labels])
+        return ranked([self.by_workload[label] for label in labels])
 
     @cached_property
     def overall(self) -> list[Standing]:
@@ -56,7 +56,7 @@ class TunedKernel:
     def shortlist(self) -> list[str]:
         """The combinations worth a closer look: winners, and one for each kind of failure or warning. Never none."""
         rankings = [self.overall, *map(self.standings, self.by_workload)]
-        winners = [ranking[0] for ranking in rankings if ranking]
+        winners = [standings[0] for standings in rankings if standings]
         kinds = {
             (entry.evaluation.status, next((finding.kind for finding in entry.evaluation.findings), None)): entry.kernel
             for entry in reversed(self.entries)
@@ -74,10 +74,6 @@ def shortlist(grid: Grid) -> set[str]:
     return {name for tuned in tuned_kernels(grid) for name in tuned.shortlist()}
 
 
-def _trace(entry: Entry) -> Trace:
-    return Trace.model_construct(workload=entry.workload, evaluation=entry.evaluation, tuning=entry.tuning)
-
-
 # The verdicts and tables.
 
 _CELLS_PER_ROW = 24
@@ -89,7 +85,7 @@ _MOST_CHARACTERS = 160
 def verdicts(grid: Grid) -> list[Line]:
     """One line for each tuned kernel, and one for all others."""
     rest = grid.untuned()
-    lines = [_verdict(tuned) for tuned in tuned_kernels(grid)]
+    lines = [_verdict(grid, tuned) for tuned in tuned_kernels(grid)]
     return [*lines, overview.run_verdict(rest)] if rest.entries else lines
 
 
@@ -97,7 +93,7 @@ def glance(grid: Grid, rows: int) -> Iterator[Block]:
     yield from [overview.headline(grid)] if overview.unfinished(grid) else map(Banner, verdicts(grid))
     yield from tables(grid, rows)
     if (rest := grid.untuned()).entries:
-        yield overview.matrix(rest, overview.telling_workloads(rest, rows))
+        yield from ranking(rest, rest.largest)
     yield from overview.remarks(grid.shortlisted())
 
 
@@ -109,7 +105,7 @@ def tables(grid: Grid, rows: int) -> Iterator[Block]:
         own, heat = grid.only(tuned.tunings), HeatMap(tuned)
         heading = grid.time_heading if own.baseline else "verdict"
         room = max(rows * _CELLS_PER_ROW // heat.width, 1)
-        mapped = overview.telling_workloads(own, max(min(room // heat.height, rows), 1))
+        mapped = telling_workloads(own, max(min(room // heat.height, rows), 1))
         yield Line(Words(f"{tuned.kernel}: {heading} of each combination"))
         yield heat.table(mapped, room, heading)
         if grid.is_running:
@@ -123,37 +119,39 @@ def tables(grid: Grid, rows: int) -> Iterator[Block]:
             yield note(f"The map shows {', on '.join(shown)}. records() has them all.")
         if any(entry.timed for entry in tuned.entries):
             yield note(LEGEND)
-            yield from _winners(tuned, overview.telling_workloads(own, rows), grid)
+            yield from _winners(tuned, telling_workloads(own, rows), grid)
         yield from _failures(tuned, max(rows // 2, 1))
         yield from _cautions(tuned)
 
 
-def _verdict(tuned: TunedKernel) -> Line:
+def _verdict(grid: Grid, tuned: TunedKernel) -> Line:
     total = len(tuned.tunings)
-    wrong = {entry.kernel for entry in tuned.entries if entry.verdict.tone == Tone.BAD}
+    wrong = {entry.kernel for entry in tuned.entries if entry.has_failed}
     counts = {"failed": len(wrong), "could not be checked": len(tuned.failing - wrong)}
     tally = " ".join(f"{count} of {plural(total, 'combination')} {what}." for what, count in counts.items() if count)
     if not tuned.overall and (right := total - len(tuned.failing)):
-        lead = f"✓ {tuned.kernel} is right with {right} of {plural(total, 'combination')}, and was not timed."
+        lead = f"✓ {tuned.kernel} is right with {right} of {plural(total, 'combination')}"
+        lead += "." if tuned.is_estimated else ", and was not timed."
         return Line(Words(lead, Tone.GOOD), Words(tally))
     if not tuned.overall:
         mark, tone = ("✗", Tone.BAD) if wrong else ("?", Tone.UNSURE)
         where = " on every workload" if len(tuned.by_workload) > 1 else ""
         return Line(Words(f"{mark} No combination of {tuned.kernel} passed{where}.", tone), Words(tally))
     best, ties = tuned.overall[0], tied_with_best(tuned.overall)
-    where, subject = " on the CPU" if best.is_on_cpu else "", "It"
+    where, subject = " on the CPU" if best.is_on_cpu else " by estimate" if grid.is_estimated else "", "It"
     is_noisy = any(_is_noisy_tie(best, other) for other in ties)
     lead = f"✓ {tuned.kernel} is best{where} with {best.tuning.label}"
     if ties and len(ties) == len(tuned.overall) - 1:
-        outcome = "cannot be told apart" if is_noisy else "tie"
+        outcome = f"are {TOO_CLOSE}" if grid.is_estimated else "cannot be told apart" if is_noisy else "tie"
         lead = f"✓ The {len(tuned.overall)} right combinations of {tuned.kernel} {outcome}{where}"
         subject = f"With {best.tuning.label}, it"
     elif ties:
-        lead += f", {'though noise hides any lead over' if is_noisy else 'tied with'} {_some(ties)}"
+        how = "though noise hides any lead over" if is_noisy else "tied with"
+        lead += f", {f'though {TOO_CLOSE} against' if grid.is_estimated else how} {_some(ties)}"
     elif len(tuned.overall) == 1:
         lead = f"✓ {tuned.kernel} is right with {best.tuning.label}"
     own = [entry for entry in tuned.entries if entry.kernel == best.name]
-    rest = [f"{subject} {speed}."] if (speed := overview.speed(own)) else []
+    rest = [f"{subject} {speed}."] if (speed := overview.speed(grid, best.name)) else []
     if any(entry.evaluation.findings for entry in own):
         rest.append("It has warnings.")
     return Line(Words(f"{lead}.", Tone.GOOD), Words(" ".join([*rest, tally]).strip()))
@@ -166,9 +164,12 @@ def _is_noisy_tie(best: Standing, other: Standing) -> bool:
 def _winners(tuned: TunedKernel, labels: Sequence[str], grid: Grid) -> Iterator[Block]:
     rows = [[Words(label), *_winner(tuned, tuned.standings(label), grid)] for label in labels]
     if len(tuned.by_workload) > 1 and not grid.results.interrupted:
-        rows.append([Words("all, geometric mean"), *_winner(tuned, tuned.overall, grid)])
+        is_of_all = not tuned.overall or len(tuned.overall[0].times) == len(tuned.by_workload)
+        rows.append(
+            [Words(f"{'all' if is_of_all else 'GPU-sized'}, geometric mean"), *_winner(tuned, tuned.overall, grid)]
+        )
     header = ["workload", "best right combination", grid.time_heading, f"beside {baseline_name(grid.baseline or '')}"]
-    yield Table([*header, "ties with"], rows, numbers_from=2, numbers_to=4)
+    yield Table([*header, TOO_CLOSE if grid.is_estimated else "ties with"], rows, numbers_from=2, numbers_to=4)
     if len(labels) < len(tuned.by_workload):
         yield note(f"{len(labels)} of {len(tuned.by_workload)} workloads are listed. best(AXIS=V) gives any.")
 
@@ -177,13 +178,17 @@ def _winner(tuned: TunedKernel, standings: Sequence[Standing], grid: Grid) -> li
     if not standings:
         return [Words("none", Tone.BAD), Words(""), Words(""), Words("")]
     best, ties = standings[0], tied_with_best(standings)
-    spread = margin(best.latency_ms, best.times[0].latency_interval_ms) if len(best.times) == 1 else ""
-    speedup = tie_word(*best.times) or faster_or_slower(best.speedup)
+    speedup = tie_word(*best.times) or faster_or_slower(best.speedup, grid.is_estimated)
+    if grid.is_estimated and speedup == "tie":
+        speedup = TOO_CLOSE
     others = {timed.baseline for timed in best.times} - {grid.baseline}
     return [
         Words(best.tuning.label, aside="(fails on another workload)" if best.name in tuned.failing else ""),
-        Words(duration(best.latency_ms), aside=spread),
-        Words(speedup, aside=f"(beside {' and '.join(sorted(others))})" if others else ""),
+        grid.time_cell(best.latency_ms, best.interval_ms if len(best.times) == 1 else None),
+        Words(
+            speedup if all(timed.speedup_factor for timed in best.times) else "unknown",
+            aside=f"(beside {' and '.join(sorted(others))})" if others else "",
+        ),
         Words(_some(ties)),
     ]
 
@@ -213,7 +218,7 @@ def _failures(tuned: TunedKernel, limit: int) -> Iterator[Block]:
 
 def _cautions(tuned: TunedKernel) -> Iterator[Line]:
     idle = dict.fromkeys(name for tuning in tuned.tunings.values() for name in tuning.gpu_only)
-    if idle and any(entry.evaluation.environment.device == "cpu" for entry in tuned.entries):
+    if idle and not tuned.is_estimated and any(entry.evaluation.environment.device == "cpu" for entry in tuned.entries):
         verb = "changes" if len(idle) == 1 else "change"
         yield note(
             f"On a CPU, {' and '.join(idle)} {verb} nothing: combinations that differ only "
@@ -302,5 +307,5 @@ def _cell(entry: Entry, mark: str, least: float) -> Words:
         return entry.verdict
     ratio = max(entry.timed.latency_ms / least, 1)
     warning = "⚠" if entry.evaluation.findings else ""
-    text = " ".join(filter(None, [mark, warning, duration(entry.timed.latency_ms)]))
-    return Words(text, Tone.PLAIN, factor(ratio), shade=max(1 - math.log2(ratio), 0))
+    text = " ".join(filter(None, [mark, warning, duration(entry.timed.latency_ms, entry.is_estimated)]))
+    return Words(text, Tone.PLAIN, factor(ratio, entry.is_estimated), shade=max(1 - math.log2(ratio), 0))

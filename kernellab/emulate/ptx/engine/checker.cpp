@@ -315,17 +315,18 @@ struct Checker {
         char* memory = warp.resolve(given, lane);
         Stamp own = {actors[warp.index].time, u16(warp.index * Lanes + lane), site};
         if (stage == Lands) own = {landed, u16(actors.size() * Lanes), site};
-        bool is_watched = flags & (Reads | Writes) && !watch.request.is_dry;
+        bool is_watched = flags & (Reads | Writes) && !watch.request.only_bounds;
         if (is_shared(address) && is_watched) touch<false>(warp, shadows[rank ? rank - 1 : warp.block - &cluster.blocks[0]], *region, own, flags, address, bytes, memory, value, stage);
         else if (region->shadow && is_watched && !(flags & Async)) touch<true>(warp, *region->shadow, *region, own, flags, address, bytes, memory, value, stage);
-        else if (value && (address >= LocalWindow || !watch.request.is_dry)) memcpy(memory, value, bytes);
+        else if (value) memcpy(memory, value, bytes);
     }
 
     __attribute__((noinline)) void count(u16 site, const u64* addresses, u32 active) {
         const Watched* region = uses[site].region;
         uses[site].requests++;
         if (watch.sites[site].flags & Uncounted || is_local(region->begin) || !region->end) return;
-        Cost cost = (is_shared(region->begin) ? bank_passes : sectors)(addresses, active, watch.sites[site].size);
+        u32 size = watch.sites[site].size;
+        Cost cost = is_shared(region->begin) ? bank_passes(addresses, active, size) : sectors(addresses, active, size);
         std::lock_guard guard(watch.mutex);
         Count& total = watch.counts[{site, region - &watch.regions[0]}];
         total.requests++, total.actual += cost.actual, total.ideal += cost.ideal;
@@ -342,8 +343,8 @@ void check_access(Warp& warp, u16 number, const u64* addresses, u32 active, cons
         u64 begin = region.begin | (i64(addresses[first_of(active)]) < 0 ? ~AddressMask : 0), room = region.end - region.begin - site.size, odd = site.size - 1, faults = 0;
         if (active == AllLanes) EACH_LANE faults |= (((addresses[lane] - begin) | (room - (addresses[lane] - begin))) >> 63) | (addresses[lane] & odd);
         else EACH_OF(active) faults |= (addresses[lane] - begin > room) | (addresses[lane] & odd);
-        bool may_log = checker.cluster.blocks.size() == 1 && !checker.watch.request.is_dry;
-        is_done = !faults && (!is_shared(begin) || !(site.flags & Reads) || (may_log && checker.log_load(warp, number, addresses, active, region)));
+        bool may_log = checker.cluster.blocks.size() == 1;
+        is_done = !faults && (!is_shared(begin) || !(site.flags & Reads) || checker.watch.request.only_bounds || (may_log && checker.log_load(warp, number, addresses, active, region)));
     }
     if (!is_done) {
         checker.actors[warp.index].is_open = true;
@@ -353,6 +354,7 @@ void check_access(Warp& warp, u16 number, const u64* addresses, u32 active, cons
     if (stage == Ends) return;
     if (use.region->begin < LocalWindow) note_traffic(warp, site.flags & Reads ? __builtin_popcount(active) * site.size : 0, site.flags & Writes ? __builtin_popcount(active) * site.size : 0);
     if (use.requests < CountedRequests) checker.count(number, addresses, active);
+    if (warp.tally) profile_access(warp, site, use.region->end ? use.region - &checker.watch.regions[0] : -1, addresses, active);
 }
 
 void check_range(Warp& warp, u16 site, int lane, u64 address, u64 bytes, Stage stage) {
@@ -362,6 +364,7 @@ void check_range(Warp& warp, u16 site, int lane, u64 address, u64 bytes, Stage s
     checker.access<false>(warp, site, lane, address, bytes, nullptr, stage);
     u32 flags = checker.watch.sites[site].flags;
     if (!is_shared(address)) note_traffic(warp, flags & Reads ? bytes : 0, flags & Writes ? bytes : 0);
+    if (warp.tally && stage <= Begins) profile_range(warp, checker.watch.sites[site], address, bytes);
 }
 
 void note_traffic(Warp& warp, u64 loaded, u64 stored) { warp.checker->loaded += loaded, warp.checker->stored += stored; }
@@ -448,10 +451,10 @@ void after_signal(Warp& warp, u16 site, const u64* addresses, u32 active) {
 
 // Beginning and ending.
 
-bool is_counted(const Request& request, i64 cluster) {
+static bool is_counted(const Request& request, i64 cluster) {
     i64 count = 1;
     for (int axis = 0; axis < 3; axis++) count *= request.grid[axis] / request.cluster[axis];
-    return cluster % ((count + CountedClusters - 1) / CountedClusters) == 0;
+    return request.profile || cluster % ((count + CountedClusters - 1) / CountedClusters) == 0;
 }
 
 Watch* begin_watch(const Request& request) {
@@ -480,7 +483,7 @@ Watch* begin_watch(const Request& request) {
     std::vector<Watched*> sorted;
     for (Watched& region : watch.regions) sorted.push_back(&region);
     std::sort(sorted.begin(), sorted.end(), [](Watched* one, Watched* other) { return one->begin < other->begin; });
-    for (size_t first = 0, next; first < sorted.size() && !request.is_dry; first = next) {
+    for (size_t first = 0, next; first < sorted.size() && !request.only_bounds; first = next) {
         u64 end = sorted[first]->end;
         u32 granule = 0;
         for (next = first; next < sorted.size() && (next == first || sorted[next]->begin < end); next++)

@@ -1,5 +1,6 @@
 // Asynchronous copies, and the mbarriers that wait for them. A copy arrives as late as it may: when it is waited for.
 #include <map>
+#include <utility>
 
 #include "machine.h"
 
@@ -18,6 +19,7 @@ struct SmallCopy {
     u32 read[Lanes], group[Lanes], lanes, size;
     u16 site;
     u64 number;
+    u32 shared_reads;  // of its warp, when it began
 };
 
 // One thread's cp.async.bulk, between a box of a tensor and shared memory. A plain one has a map of one dimension.
@@ -30,7 +32,7 @@ struct BulkCopy {
     u16 site;
     bool is_load;
     Scalar* reduction;
-    u32 group;
+    u32 group, shared_reads;
 
     int element() const { return TypeBytes[map.type]; }
     u32 count(u32 dimension) const { return dimension ? (map.box[dimension] + map.steps[dimension] - 1) / map.steps[dimension] : map.box[0]; }
@@ -67,6 +69,7 @@ void copy_small(Warp& warp, const Instruction& instruction, u32 active) {
     memcpy(copy.to, warp.at<u64>(instruction.at[0]), sizeof copy.to), memcpy(copy.from, warp.at<u64>(instruction.at[1]), sizeof copy.from);
     memcpy(copy.read, warp.at<u32>(instruction.at[2]), sizeof copy.read), memcpy(copy.group, copies.small_groups, sizeof copy.group);
     copy.lanes = active, copy.size = instruction.immediate, copy.site = instruction.site, copy.number = copies.issued++;
+    copy.shared_reads = warp.shared_reads;
     if (!warp.checker) return;
     u32 whole = 0;
     EACH_OF(active) {
@@ -78,8 +81,10 @@ void copy_small(Warp& warp, const Instruction& instruction, u32 active) {
 }
 
 template <class Choice> void land_small(Warp& warp, Choice lanes_of) {
+    bool is_idle = false;
     for (SmallCopy& copy : copies_of(warp).small) {
         u32 lanes = copy.lanes & lanes_of(copy);
+        is_idle |= lanes && copy.shared_reads == warp.shared_reads;
         EACH_OF(lanes) {
             char *to = warp.shared + (copy.to[lane] & SharedMask), *from = (char*)(copy.from[lane] & AddressMask);
             if (copy.size == 16 && copy.read[lane] >= 16) memcpy(to, from, 16);
@@ -88,6 +93,7 @@ template <class Choice> void land_small(Warp& warp, Choice lanes_of) {
         if (warp.checker && lanes) check_access(warp, copy.site, copy.to, lanes, nullptr, Ends);
         copy.lanes &= ~lanes;
     }
+    if (warp.tally) warp.tally->idle_waits += is_idle;
     std::erase_if(warp.copies->small, [](const SmallCopy& copy) { return !copy.lanes; });
 }
 
@@ -132,7 +138,6 @@ void land_bulk(const BulkCopy& copy) {
     Warp& warp = *copy.warp;
     int element = copy.element();
     u64 swizzled_bits = ((1 << copy.map.swizzle) - 1) << 4;
-    bool may_store = !warp.cluster->request->is_dry || is_shared(copy.map.address);
     each_row(copy, [&](u64 offset, u64 address, i64 first, i64 end) {
         for (i64 at = 0, step; at < copy.map.box[0] * element; at += step) {
             u64 place = copy.shared + offset + at;
@@ -141,7 +146,7 @@ void land_bulk(const BulkCopy& copy) {
             step = is_plain && at % 16 == 0 && at >= first && at + 16 <= end ? 16 : element;
             if (at < first || at >= end) {
                 if (copy.is_load) memset(near, copy.map.fills_nan ? 0xff : 0, step);
-            } else if (copy.is_load || may_store) {
+            } else {
                 char *to = copy.is_load ? near : far, *from = copy.is_load ? far : near;
                 if (copy.reduction) (element == 2 ? reduce<u16> : element == 4 ? reduce<u32> : reduce<u64>)(to, from, copy.reduction);
                 else if (step == 16) memcpy(to, from, 16);
@@ -168,7 +173,7 @@ template <bool has_map> void copy_bulk(Warp& warp, const Instruction& instructio
     EACH_OF(active) {
         auto wide = [&](int at) { return warp.at<u64>(list[at])[lane]; };
         auto word = [&](int at) { return warp.at<u32>(list[at])[lane]; };
-        BulkCopy copy = {.shared = wide(0), .warp = &warp, .lane = int(lane), .site = instruction.site, .is_load = wide(1) != 0};
+        BulkCopy copy = {.shared = wide(0), .warp = &warp, .lane = int(lane), .site = instruction.site, .is_load = wide(1) != 0, .shared_reads = warp.shared_reads};
         if (has_map) {
             if (warp.checker) check_range(warp, copy.site + 2, lane, wide(3), sizeof copy.map, Now);
             memcpy(&copy.map, warp.resolve(wide(3), lane), sizeof copy.map);
@@ -217,6 +222,10 @@ void settle(Warp& warp, Mbarrier& barrier) {
 }
 
 void land_all(Mbarrier& barrier) {
+    if (Warp* warp = barrier.copies.empty() ? nullptr : barrier.copies[0].warp; warp && warp->tally && barrier.copies[0].shared_reads == warp->shared_reads) {
+        // A warp that has never read shared memory is a producer, which runs ahead. A wait counts once for each round.
+        if (warp->shared_reads && std::exchange(warp->idle_since, warp->shared_reads) != warp->shared_reads) warp->tally->idle_waits += warp->block->warp_count;
+    }
     for (const BulkCopy& copy : barrier.copies) {
         land_bulk(copy);
         if (copy.warp->checker) release_landed(*copy.warp, barrier.arriving);

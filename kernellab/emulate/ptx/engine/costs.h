@@ -21,14 +21,14 @@ inline Cost sectors(const u64* addresses, u32 lanes, int size) {
 }
 
 // A pass serves one word of each bank, to any number of lanes. Wide accesses go by half or quarter warps.
-inline Cost bank_passes(const u64* addresses, u32 lanes, int size) {
-    int unit = MAX(size, 4), together = 4 * Lanes / unit;
+inline Cost bank_passes(const u64* addresses, u32 lanes, int size, bool in_pairs = false) {
+    int unit = MAX(size, 4), banks = 4 * Lanes / unit, together = banks << in_pairs;
     Cost cost;
     for (int first = 0; first < Lanes; first += together) {
         u64 found[Lanes];
         int count = distinct(addresses, lanes & AllLanes >> (Lanes - together) << first, unit, found), demand[Lanes] = {};
-        for (int at = 0; at < count; at++) demand[found[at] % together]++;
-        cost.actual += *std::max_element(demand, demand + together), cost.ideal += count > 0;
+        for (int at = 0; at < count; at++) demand[found[at] % banks]++;
+        cost.actual += *std::max_element(demand, demand + banks), cost.ideal += count > 0;
     }
     return cost;
 }

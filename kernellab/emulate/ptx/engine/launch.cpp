@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr u64 MostIdleRounds = 10000;
+constexpr u64 MostIdleRounds = 10000, MostWaitsAlone = 256;
 
 i64 volume(const i64* sizes) { return sizes[0] * sizes[1] * sizes[2]; }
 
@@ -45,6 +45,7 @@ struct Resident : Cluster {
         blocks.resize(volume(request->cluster)), warps.resize(blocks.size() * count);
         memory.resize(blocks.size() * shared_bytes + warps.size() * warp_bytes + 64, -1);
         char* free = aligned(memory.data());
+        profiler = request->profile ? begin_profile(*request->profile) : nullptr;
         checker = launch.watch ? new_checker(*launch.watch, *this) : nullptr;
         for (Block& block : blocks) {
             block.shared = free, block.warps = &warps[(&block - &blocks[0]) * count], block.warp_count = count, free += shared_bytes;
@@ -60,11 +61,14 @@ struct Resident : Cluster {
             }
         }
     }
-    ~Resident() { free_checker(checker), free_copies(*this), free_products(*this); }
+    ~Resident() {
+        if (profiler) end_profile(profiler);
+        free_checker(checker), free_copies(*this), free_products(*this);
+    }
 
     void begin(i64 cluster) {
         const i64 *grid = request->grid, *shape = request->cluster;
-        number = cluster, turns_left = request->is_dry ? 1 << 16 : LongestTurn;
+        number = cluster, turns_left = profiler ? LongestTurn / 4 : LongestTurn;
         for (Block& block : blocks) {
             i64 place[3], rank = &block - &blocks[0], rest = cluster;
             if (blocks.size() == 1) place[0] = rest % grid[0], place[1] = rest / grid[0] % grid[1], place[2] = rest / grid[0] / grid[1];
@@ -86,7 +90,7 @@ struct Resident : Cluster {
 
     // Returns whether it has finished. Otherwise it is waiting for another cluster.
     bool run(const Launch& launch) {
-        for (u64 idle_rounds = 0, global_rounds = 0;;) {
+        for (u64 idle_rounds = 0, global_rounds = 0;; rounds++) {
             u64 before = progress;
             u32 polled = 0, live = 0;
             for (size_t at = 0; at < warps.size(); at++) {
@@ -114,9 +118,8 @@ void work(void* data) {
         i64 left = launch.count - __atomic_fetch_add(&launch.taken, launch.batch, __ATOMIC_RELAXED), count = MIN(left, launch.batch);
         i64 first = count > 0 ? __atomic_fetch_add(is_reversed ? &launch.from_end : &launch.from_start, count, __ATOMIC_RELAXED) : 0;
         for (i64 place = first; place < first + count; place++) {
-            current = is_reversed ? launch.count - 1 - place : place;
+            current = request.first_cluster + (is_reversed ? launch.count - 1 - place : place);
             if (is_reversed ? launch.has_failed() : current > __atomic_load_n(&launch.first_failed, __ATOMIC_RELAXED)) return false;
-            if (request.is_dry && !is_counted(request, current)) continue;
             if (waiting == residents.size()) residents.push_back(std::make_unique<Resident>(launch));
             residents[waiting]->begin(current);
             if (!residents[waiting]->run(launch)) waiting++, __atomic_fetch_add(&launch.resident, 1, __ATOMIC_RELAXED);
@@ -125,7 +128,8 @@ void work(void* data) {
         return count > 0;
     };
     try {
-        while (waiting ? !launch.has_failed() : may_go_on(&launch.team) && start_some(request.is_reversed)) {
+        for (int turns = 0; waiting ? !launch.has_failed() : may_go_on(&launch.team) && start_some(request.is_reversed);) {
+            if (request.profile && ++turns > MostWaitsAlone) throw Event{"stalled"};
             size_t before = waiting;
             for (size_t at = waiting; at-- > 0;) {
                 current = residents[at]->number;
@@ -163,7 +167,7 @@ void kernellab_launch(const Request* request) {
     for (const Import* import = kernel.imports; import < kernel.imports + kernel.import_count; import++)
         for (int lane = 0; lane < Lanes; lane++)
             memcpy(constants + kernel.constant_bytes + import->at + lane * MAX(import->size, 4), request->parameters + import->offset, import->size);
-    launch.count = volume(request->grid) / volume(request->cluster);
+    launch.count = request->cluster_count;
     launch.batch = kernel.may_wait ? 1 : MAX(launch.count / (request->threads * 16), 1);
     try {
         launch.watch = request->is_checked ? begin_watch(*request) : nullptr;

@@ -22,6 +22,7 @@ enum SiteFlags : u32 {
     Reads = 1, Writes = 2,
     Strong = 4,  // an atomic, or a volatile, relaxed, acquiring or releasing access
     Volatile = 8, Acquires = 16, Releases = 32, Async = 64, Uncounted = 128, InLibrary = 256, MayBeShared = 512, MayBeGlobal = 1024,
+    Constant = 2048, ByRows = 4096,  // the latter of ldmatrix and stmatrix
 };
 
 // Instructions of one kind on one line. `roots` has a bit for each parameter or variable that their addresses come from.
@@ -45,6 +46,19 @@ struct Event {
     i64 site = -1, block = -1, thread = -1, other_site = -1, other_block = -1, other_thread = -1, region = -1, address = 0, values[3];
 };
 
+// What one instruction did in a sampled cluster. As in cuda/sample.py.
+struct Tally {
+    i64 runs, requests, bytes, fetched, late, analysed, sectors, least_sectors, lines, collisions;
+    i64 shared_requests, shared_analysed, passes[3], bulk_bytes, idle_waits;
+};
+
+// As in sampling.py.
+struct Profile {
+    Tally* tallies;
+    u64 *sectors, *reaches;
+    i64 most_sectors, cached_sectors, sector_count, thinning;
+};
+
 struct Request {
     const Kernel* kernel;
     const char* parameters;
@@ -52,8 +66,9 @@ struct Request {
     i64 region_count, grid[3], block[3], cluster[3], shared_bytes;
     i64 most_resident;  // how many clusters the GPU holds at once
     i64 is_checked, is_reversed;
-    i64 is_dry;         // only the blocks that are counted run, for a limited time, and they change no global memory
-    i64 threads;
+    i64 only_bounds;    // no races are looked for, as their shadows would be as large as the tensors
+    i64 threads, first_cluster, cluster_count;
+    Profile* profile;   // with one, tensor cores compute nothing
     void* parallel;
     void (*report)(const Event*);
 };
@@ -68,6 +83,7 @@ struct Checker;
 struct Cluster;
 struct Copies;
 struct Products;
+struct Profiler;
 struct Mbarriers;
 struct Watch;
 using Clock = std::vector<u32>;  // see checker.cpp
@@ -106,6 +122,10 @@ struct Warp : Registers {
     enum Polled { OfMbarrier = 1, OfShared = 2, OfGlobal = 4 };
     u32 polled;
 
+    Tally* tally;  // that of its instruction, while it is profiled
+    u32 shared_reads, idle_since;
+    bool yields;
+
     Copies* copies;
     Products* products;
     std::vector<u64> stacks[Lanes];
@@ -142,6 +162,8 @@ struct Cluster {
     std::vector<Warp> warps;
     Checker* checker;
     Mbarriers* mbarriers;
+    Profiler* profiler;
+    u32 rounds;
     Clock arriving, passed;  // of the cluster's barrier
     u64 progress;            // it grows whenever a waiting thread may have been freed
     i64 turns_left;          // of loops
@@ -176,6 +198,12 @@ void finish_mbarriers(Cluster& cluster);
 void free_copies(Cluster& cluster);
 void free_products(Cluster& cluster);
 
+// profile.cpp
+Profiler* begin_profile(Profile& profile);
+void end_profile(Profiler* profiler);
+void profile_access(Warp& warp, const Site& site, int region, const u64* addresses, u32 active);
+void profile_range(Warp& warp, const Site& site, u64 address, u64 bytes);
+
 // checker.cpp. Except for the first four, these need a warp that has a checker.
 
 Watch* begin_watch(const Request& request);
@@ -183,7 +211,6 @@ void end_watch(Watch* watch);  // it reports what was found
 Checker* new_checker(Watch& watch, Cluster& cluster);
 void free_checker(Checker* checker);
 void begin_cluster(Checker& checker);
-bool is_counted(const Request& request, i64 cluster);
 void warn(const Warp& warp, const Event& event);
 
 // An asynchronous access is told twice. `Lands` ends one whose completion only an mbarrier shows.

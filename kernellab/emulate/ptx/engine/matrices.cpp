@@ -121,6 +121,8 @@ template <class Sum> void mma(Warp& warp, const Instruction& instruction, u32 ac
     warp.set_mode(ToNearest);
     int groups = instruction.at[2], depth = instruction.at[3];
     const i32 *d = warp.list(instruction), *a = d + 2 * groups, *b = a + groups * depth, *c = b + depth;
+    for (int n = 0; warp.tally && n < 2 * groups; n++) memmove(warp.at<Sum>(d[n]), warp.at<Sum>(c[n]), sizeof(Sum) * Lanes);
+    if (warp.tally) return;
     Fragment<Sum> left[2], right;
     for (int n = 0; n < groups * depth; n++) left[n & (groups - 1)].add(Type(instruction.at[0]), warp.at<u32>(a[n]));
     for (int n = 0; n < depth; n++) right.add(Type(instruction.at[1]), warp.at<u32>(b[n]));
@@ -223,6 +225,8 @@ template <class Sum> void wgmma(Warp& warp, const Instruction& instruction, u32 
     Products& products = products_of(warp);
     int tiles = instruction.at[2], flags = instruction.at[3], each = flags & HasHalfSums ? 2 : 4;
     const i32 *d = warp.list(instruction), *rest = d + each * tiles;
+    for (int n = 0; warp.tally && !*warp.at<u32>(rest[1]) && n < each * tiles; n++) *warp.at<Tile>(d[n]) = {};
+    if (warp.tally) return void(warp.shared_reads++);
     Product product = {{flags & AIsInRegisters ? 0 : *warp.at<u64>(rest[2]) | 1 << 15, bool(flags & TransposesA)},
                        {*warp.at<u64>(rest[0]), bool(flags & TransposesB)}, tiles, each * tiles, products.groups, instruction.site};
     if (warp.checker) product.check(warp, Begins);

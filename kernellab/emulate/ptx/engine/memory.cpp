@@ -205,8 +205,7 @@ template <class T> void atomic(Warp& warp, const Instruction& instruction, u32 a
         T *place = (T*)memory[lane], old = __atomic_load_n(place, __ATOMIC_RELAXED);
         warp.set_mode(is_shared(memory.addresses[lane]) ? ToNearest : instruction.mode);
         if (is_shared(memory.addresses[lane])) *place = instruction.function(old, b[lane], c[lane], 0);
-        else if (!warp.cluster->request->is_dry)
-            while (!__atomic_compare_exchange_n(place, &old, instruction.function(old, b[lane], c[lane], 0), true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+        else while (!__atomic_compare_exchange_n(place, &old, instruction.function(old, b[lane], c[lane], 0), true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
         results[lane] = old;
     }
     memory.end(results[first_of(active)]);
@@ -273,7 +272,7 @@ std::string formatted(const Warp& warp, int lane, const char* format, const char
 }
 
 void print(Warp& warp, const Instruction& instruction, u32 active) {
-    if (warp.cluster->request->is_dry) return;
+    if (warp.cluster->request->only_bounds) return;
     warp.set_mode(ToNearest);
     auto pointer = [&](int at, int lane) { return warp.resolve(warp.at<u64>(instruction.at[at])[lane], lane); };
     EACH_OF(active) fputs(formatted(warp, lane, pointer(0, lane), pointer(1, lane)).c_str(), stdout);

@@ -2,6 +2,8 @@
 //
 // Lanes that have parted ways take turns, the one furthest back in the code first, so that they meet again. Those that
 // wait, for other lanes or in a loop, let the rest go on.
+#include <utility>
+
 #include "machine.h"
 
 #include "../../team.h"
@@ -182,7 +184,7 @@ void arrive(Warp& warp) {
         barrier.votes += __builtin_popcount(*warp.at<u32>(path->next->at[2]) & path->mask);
     }
     barrier.expected = (operand(first, 1) + Lanes - 1) / Lanes, barrier.voters += __builtin_popcount(warp.live);
-    bool is_syncthreads = warp.checker && instruction.mode && !barrier.expected && !(warp.kernel->sites[instruction.site].flags & InLibrary);
+    bool is_syncthreads = warp.checker && !warp.tally && instruction.mode && !barrier.expected && !(warp.kernel->sites[instruction.site].flags & InLibrary);
     if (!barrier.arrived++) barrier.first = is_syncthreads ? waiter("divergent barrier", warp, first) : Event();
     else if (is_syncthreads && barrier.first.site >= 0 && barrier.first.site != instruction.site) diverge(barrier.first, waiter("", warp, first));
     warp.cluster->progress++, warp.block->busy_barriers |= Bit[&barrier - warp.block->barriers];
@@ -243,7 +245,7 @@ void leave(Warp& warp, u32 lanes) {
 // At the end of each turn of a loop.
 bool is_waiting(Warp& warp) {
     if (!--warp.cluster->turns_left) {
-        if (warp.cluster->request->is_dry) throw Event{"out of time"};
+        if (warp.cluster->profiler) throw Event{"out of time"};
         return warp.cluster->turns_left = LongestTurn, warp.polled |= Warp::OfGlobal, true;
     }
     if (!warp.poll) return false;
@@ -267,11 +269,12 @@ void run_blended(Warp& warp, const Instruction& instruction, u32 active) {
     *(u32*)result = (*(u32*)result & active) | (old & ~active);
 }
 
-// Until the lanes part, wait, or come to `stop`, where others are.
-void follow(Warp& warp, const Instruction* next, u32 mask, const Instruction* stop) {
+// Until the lanes part, wait, or come to `stop`, where others are. While it is profiled, also at the end of a loop's turn.
+template <bool is_profiled> void follow(Warp& warp, const Instruction* next, u32 mask, const Instruction* stop) {
     for (;; next++) {
-        if (mask == warp.live) for (; next->is_plain; next++) next->run(warp, *next, mask);
+        if (mask == warp.live && !is_profiled) for (; next->is_plain; next++) next->run(warp, *next, mask);
         else if (next >= stop) return add_path(warp, next, mask);
+        if (is_profiled) (warp.tally = warp.cluster->request->profile->tallies + (next - warp.kernel->code))->runs++;
         u32 active = mask & (*warp.at<u32>(next->guard) ^ next->flip);
         if (!active) continue;
         if (next->kind == Lanewise && active != warp.live) run_blended(warp, *next, active);
@@ -280,7 +283,8 @@ void follow(Warp& warp, const Instruction* next, u32 mask, const Instruction* st
         else if (next->kind == Branch) {
             const Instruction* target = warp.kernel->code + next->immediate;
             bool rests = target <= next && is_waiting(warp);
-            if (active == mask && !rests) next = target - 1;
+            if (is_profiled && target <= next && !rests) warp.yields = true, warp.cluster->progress += !(warp.last_poll && warp.polled & Warp::OfMbarrier);
+            if (active == mask && !rests && !(is_profiled && warp.yields)) next = target - 1;
             else return add_path(warp, target, active, rests ? Path::Resting : Path::Ready), active == mask ? void() : add_path(warp, next + 1, mask & ~active);
         } else {
             if (active != mask) add_path(warp, next + 1, mask & ~active);
@@ -321,7 +325,8 @@ u32 run_warp(Warp& warp) {
     warp.polled = 0;
     if (warp.path_count > 1 || warp.paths[0].state != Path::Ready) resume(warp, Path::Resting, 0);
     for (;;) {
-        if (warp.path_count == 1 && warp.paths[0].state == Path::Ready) warp.path_count = 0, follow(warp, warp.paths[0].next, warp.paths[0].mask, NoStop);
+        if (std::exchange(warp.yields, false)) return warp.set_mode(ToNearest), warp.polled & Warp::OfMbarrier;
+        if (warp.path_count == 1 && warp.paths[0].state == Path::Ready && !warp.cluster->profiler) warp.path_count = 0, follow<false>(warp, warp.paths[0].next, warp.paths[0].mask, NoStop);
         int first = -1, states = 0;
         const Instruction* stop = NoStop;
         for (int at = 0; at < warp.path_count; at++) {
@@ -334,7 +339,7 @@ u32 run_warp(Warp& warp) {
         if (states & 1 << Path::Gathering && gather(warp)) continue;
         if (first >= 0) {
             Path path = take_path(warp, first);
-            follow(warp, path.next, path.mask, stop);
+            (warp.cluster->profiler ? follow<true> : follow<false>)(warp, path.next, path.mask, stop);
         } else if (states == 1 << Path::AtBarrier && !warp.has_arrived) {
             arrive(warp);
             return warp.set_mode(ToNearest), 0;  // even if it was the last, so that warps keep their order
