@@ -13,7 +13,7 @@ from .cases import KERNELS
 from .tables import print_table, print_target
 
 EDITS = 7
-THINKING_SECONDS = 1.0
+THINKING_SECONDS, VERDICT_TARGET = 1.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Subject:
     edited: str
     """Each edit puts another number into the kernel's body, so that no cache has its build."""
     target: float
+    """For the whole result. The verdict has VERDICT_TARGET."""
     options: str = ""
 
     def cell(self, edit: int) -> str:
@@ -44,7 +45,7 @@ def run(x: "bfloat16[M, N]", w: "bfloat16[N]") -> "bfloat16[M, N]":
 SUBJECTS = [
     Subject("Triton", SOFTMAX, "softmax.py", "tl.max(row)", "(tl.max(row) + {}.0)", 1),
     Subject("Triton", SOFTMAX, "softmax.py", "tl.max(row)", "(tl.max(row) - {}.0)", 0.5, " --check-only"),
-    Subject("CUDA", RMSNORM, "rmsnorm.cu", "1e-6f", "1.000{}e-6f", 1.5),
+    Subject("CUDA", RMSNORM, "rmsnorm.cu", "1e-6f", "1.000{}e-6f", 1),
     Subject("CUDA", RMSNORM, "rmsnorm.cu", "1e-6f", "1.001{}e-6f", 0.5, " --check-only"),
 ]
 
@@ -56,10 +57,15 @@ def main() -> None:
 
 def _measure(subject: Subject) -> None:
     with run_kernel(stderr=subprocess.DEVNULL) as client:
+        shown_at = []
+
+        def watch(message: dict) -> None:
+            if "is right on 3 of 3" in message["content"].get("data", {}).get("text/plain", ""):
+                shown_at.append(time.perf_counter())
 
         def run(*cells: str) -> None:
             for cell in cells:
-                reply = client.execute_interactive(cell, output_hook=lambda _: None, timeout=600)["content"]
+                reply = client.execute_interactive(cell, output_hook=watch, timeout=600)["content"]
                 if reply["status"] != "ok":
                     raise SystemExit("\n".join(reply["traceback"]))
 
@@ -67,24 +73,32 @@ def _measure(subject: Subject) -> None:
             run(subject.cell(number), f"results = %bench fused{subject.options}\nassert results.passed")
 
         first = _seconds(run, "%load_ext kernellab", subject.definition) + _seconds(edit, 0)
-        edits, imports = [], []
+        verdicts, edits, imports = [], [], []
         for number in range(1, EDITS + 1):
             time.sleep(THINKING_SECONDS)
+            shown_at.clear()
+            began = time.perf_counter()
             edits.append(_seconds(edit, number))
+            verdicts.append(shown_at[0] - began)
             time.sleep(THINKING_SECONDS)
             imports.append(_seconds(subprocess.check_call, [sys.executable, "-c", "import torch, triton"]))
     rows = [
         [name, *(f"{figure(seconds):.2f}" for figure in (statistics.median, min, max))]
-        for name, seconds in (("%%kernel and %bench, 3 workloads", edits), ("import torch, triton", imports))
+        for name, seconds in {
+            "to the verdict": verdicts,
+            "to the whole result": edits,
+            "import torch, triton": imports,
+        }.items()
     ]
-    rows.append(["%load_ext to the first verdict, empty cache", f"{first:.2f}", "", ""])
+    rows.append(["%load_ext to the first result, empty cache", f"{first:.2f}", "", ""])
     print_table(
-        f"From an edit to its verdict, {subject.language}{subject.options}",
+        f"From an edit, on 3 workloads, {subject.language}{subject.options}",
         ["seconds", "median", "least", "most"],
         rows,
     )
-    ratio = statistics.median(edits) / statistics.median(imports)
-    print_target("Edit to verdict over a cold import", ratio, f"under {subject.target}×", ratio < subject.target)
+    for name, seconds, target in (("verdict", verdicts, VERDICT_TARGET), ("whole result", edits, subject.target)):
+        ratio = statistics.median(seconds) / statistics.median(imports)
+        print_target(f"Edit to {name} over a cold import", ratio, f"under {target}×", ratio < target)
 
 
 def _seconds(function: Callable[..., object], *arguments: object) -> float:

@@ -15,7 +15,7 @@ from ..hooks import Displayed
 from ..spec.annotations import annotated_problem
 from ..spec.base import shape_fits
 from ..spec.definition import Definition
-from ..spec.problem import RANK, Problem, blaming, local_definition, local_problem
+from ..spec.problem import RANK, Problem, blaming, local_definition, local_problem, with_full_size
 from ..spec.solution import Solution
 from ..spec.workload import Axes, Workload
 from . import ANY_SUFFIX, build, check, language_for_cell, language_for_file, language_of
@@ -287,16 +287,20 @@ def definition(
     rtol: float | None = None,
     inputs: StrPath | None = None,
     mesh: int | Sequence[int] | str | None = None,
+    full_size: Axes | None = None,
     namespace: Mapping[str, Any] | None = None,
 ) -> Problem:
     """A problem from an annotated PyTorch reference, as `%%definition` makes it.
 
     `axes` is text such as "M=1,127 N=1024", or a mapping such as {"M": [1, 127], "N": 1024}. `inputs` is a
     safetensors file of real inputs. `mesh`, such as 4 or (2, 2), is what its tensors' placements refer to. Names that
-    the source does not define are taken from `namespace`, such as `globals()`.
+    the source does not define are taken from `namespace`, such as `globals()`. `full_size` has the axis values of
+    GPU-sized workloads, which a CPU only samples.
     """
     text = reference(source, name, namespace)
-    return annotated_problem(name, text, axes, {"max_atol": atol, "max_rtol": rtol}, inputs, mesh)
+    return with_full_size(
+        annotated_problem(name, text, axes, {"max_atol": atol, "max_rtol": rtol}, inputs, mesh), full_size
+    )
 
 
 def reference(source: str, name: str, namespace: Mapping[str, Any] | None) -> str:

@@ -140,8 +140,11 @@ def _tunable(line: Line) -> Offer:
     for kernel in named or [known for known in line.state.kernels.values() if latest and known.problem is latest]:
         with suppress(KernelLabError):
             names += hooks.tune.tunable_names(kernel)
-    axes = {word: kind for word, kind in kernel_words(line).words.items() if kind == "axis"}
-    return Offer(dict.fromkeys(_axis_words(line, names), "constant") | axes)
+    return Offer(dict.fromkeys(_axis_words(line, names), "constant") | _axes_among(kernel_words(line)))
+
+
+def _axes_among(offer: Offer) -> dict[str, str]:
+    return {word: kind for word, kind in offer.words.items() if kind == "axis"}
 
 
 def _clusters(line: Line) -> Offer:
@@ -157,6 +160,7 @@ _FLAG_VALUES: dict[str, Callable[[Line], Offer]] = {
     "--baseline": _baselines,
     "--device": lambda _: _values(["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]),
     "--for": _problems,
+    "--full-size": lambda line: Offer(_axes_among(kernel_words(replace(line, given_axes=[])))),
     "--lang": lambda _: _values(BY_NAME),
     "--on": _clusters,
     "--tune": _tunable,

@@ -34,13 +34,14 @@ from ..run.call import CALL_BUDGET, time_expression
 from ..run.results import EXPORTING, Results, Timing
 from ..run.runner import telling
 from ..spec.loading import built_in_problems
-from ..spec.problem import Problem, with_axes
+from ..spec.problem import Problem, with_axes, with_full_size
 from ..spec.settings import OF_TIMING, Settings
 from ..views import show
 from ..views.options import (
     LineParser,
     Magic,
     add_bench_options,
+    add_full_size,
     bench_settings,
     split_axes,
     unquote,
@@ -56,6 +57,7 @@ DEFINITION.add_argument("--atol", type=float, help="the absolute error allowed (
 DEFINITION.add_argument("--rtol", type=float, help="the relative error allowed (default: by dtype)")
 DEFINITION.add_argument("--inputs", metavar="FILE", help="a safetensors file of real inputs, by name")
 DEFINITION.add_argument("--mesh", metavar="N,N", help="shard the tensors over this mesh of ranks, such as 4 or 2,2")
+add_full_size(DEFINITION)
 KERNEL = LineParser("%%kernel")
 KERNEL.add_argument("--for", dest="problem", metavar="PROBLEM", help="the problem it solves (default: the latest)")
 KERNEL.add_argument("--lang", metavar="L", help=f"{ANY_NAME} (default: detected)")
@@ -108,7 +110,8 @@ class KernelLabMagics(Magics):
             def run(x: "float32[M, N]") -> "float32[M, N]":
                 return torch.softmax(x, dim=-1)
 
-        To give pairs of values instead, write M,N=(1,4096),(128,512). Annotations can also say:
+        To give pairs of values instead, write M,N=(1,4096),(128,512). For a size that fills a GPU, end the line with
+        --full-size M=16384: a CPU only samples that, for the estimate. Annotations can also say:
 
             "float32[M, N // 2]"                    a dimension that is an expression
             "int64[M] in 0..V"                      values in a range, the end excluded
@@ -127,10 +130,11 @@ class KernelLabMagics(Magics):
         """
         options, words = DEFINITION.read(line)
         names, axes = split_axes(words)
+        full_size = " ".join(vars(options).pop("full_size") or ())
         if cell is not None:
             name = DEFINITION.one_name(names, "%%definition softmax M=128 N=1024")
             source, namespace = f"%%definition\n{cell}", self.shell.user_ns
-            problem = definition(source, axes, name=name, namespace=namespace, **vars(options))
+            problem = definition(source, axes, name=name, namespace=namespace, full_size=full_size, **vars(options))
             return self.state.define(problem, partial(reference, source, name, namespace))
         if any(value is not None for value in vars(options).values()):
             raise BadInput("--atol, --rtol, --inputs and --mesh belong to %%definition, with a reference below it.")
@@ -138,7 +142,7 @@ class KernelLabMagics(Magics):
             built_in = {problem.name: problem for problem in built_in_problems()}
             return Catalog(list((built_in | self.state.problems).values()))
         problem = self.state.find_problem(unquote(" ".join(names)), self.shell.user_ns)
-        return self.state.choose(with_axes(problem, axes))
+        return self.state.choose(with_full_size(with_axes(problem, axes), full_size))
 
     @no_var_expand
     @cell_magic

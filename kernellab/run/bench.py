@@ -22,6 +22,7 @@ from ..spec.problem import (
     origin_of,
     problem_warnings,
     swept,
+    with_full_size,
 )
 from ..spec.settings import Recipe, Settings
 from ..spec.solution import Solution
@@ -59,6 +60,7 @@ def with_settings(function: _Function) -> _Function:
 def bench(
     *kernels: Kernel | Composite,
     axes: Axes | None = None,
+    full_size: Axes | None = None,
     tune: Any = None,
     baseline: Kernel | Composite | str | None = None,
     on: Any = None,
@@ -71,12 +73,13 @@ def bench(
     cancels the queued cells.
 
     axes: values in place of the problem's own, as "M=1,127" or {"M": [1, 127]}.
+    full_size: the axis values of GPU-sized workloads, which a CPU only samples, for faults and for the estimate.
     tune: constants to try in each combination, as "BLOCK=64,128 num_warps=4,8" or {"BLOCK": [64, 128]}.
     baseline: what to time against instead of the reference: another kernel, or "compile" for `torch.compile` of it.
     on: a Dask scheduler's address, or a `Client`, on whose cluster to run. `device` then means one there.
     progress: called with the results so far, at the start and after each trace.
     """
-    problem, recipe, notes = _plan(kernels, axes, tune, baseline, checked_settings(settings), is_local=on is None)
+    problem, recipe, notes = _plan(kernels, axes, full_size, tune, baseline, checked_settings(settings), on is None)
     modules = home_modules(problem) if on is None else recipe.modules
     whole: dict[str, Any] = {"definition": recipe.definition, "baseline": recipe.baseline, "settings": recipe.settings}
     whole["is_hurried"] = settings.get("budget") is None and not problem.definition.mesh
@@ -160,7 +163,13 @@ def checked_settings(given: dict[str, Any]) -> Settings:
 
 
 def _plan(
-    given: Sequence[Any], axes: Axes | None, tune: Any, baseline: Any, settings: Settings, is_local: bool
+    given: Sequence[Any],
+    axes: Axes | None,
+    full_size: Axes | None,
+    tune: Any,
+    baseline: Any,
+    settings: Settings,
+    is_local: bool,
 ) -> tuple[Problem, Recipe, list[str]]:
     """All that can be settled, or refused, before a worker starts. The list is of notes."""
     kernels, notes = list(given), list[str]()
@@ -170,7 +179,7 @@ def _plan(
     if tune is not None:
         kernels, axes, tuning_notes = hooks.tune.expand(kernels, tune, axes)
         notes += tuning_notes
-    problem = swept(problem, axes)
+    problem = with_full_size(swept(problem, axes), full_size)
     solutions = list({kernel.name: kernel.solution for kernel in kernels}.values())
     against = baseline_solution(baseline, problem, settings.check_only)
     check_before_running(problem, [*solutions, *filter(None, [against])])

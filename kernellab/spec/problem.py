@@ -135,6 +135,16 @@ def swept(problem: Problem, axes: Axes | None) -> Problem:
     return with_axes(problem, axes or "")
 
 
+def with_full_size(problem: Problem, axes: Axes | None) -> Problem:
+    """With GPU-sized workloads at these values, in place of its own."""
+    if not axes:
+        return problem
+    small = {workload.uuid: workload for workload in problem.workloads if not workload.gpu_sized}
+    large = with_axes(replace(problem, workloads=list(small.values()) or problem.workloads), axes).workloads
+    marked = [each.model_copy(update={"gpu_sized": True}) for each in large if each.uuid not in small]
+    return replace(problem, workloads=[*small.values(), *marked])
+
+
 def free_axes(problem: Problem) -> list[str]:
     """The names that `with_axes` takes."""
     definition = problem.definition

@@ -263,6 +263,8 @@ def _block_text(block: Block) -> str:
     match block:
         case Line(lead, rest):
             return f"{lead.text if lead else ''} {rest.text}".strip()
+        case Banner(line):
+            return _block_text(line)
         case Listing(title, text):
             return f"{title.text}\n{textwrap.indent(text, '    ')}"
         case Tilings(tilings):

@@ -181,7 +181,7 @@ def _sweep(grid: Grid) -> tuple[Sweep, dict[str, float]]:
     if len(labels) <= _MAX_LABELS and len(labels) * max(map(len, labels)) <= _MAX_LETTERS:
         return Sweep(", ".join(shown), labels, is_continuous=False), {label: at for at, label in enumerate(points)}
     if grid.recipe and len(set((sizes := {label: grid.size_in_bytes(label) or 0 for label in points}).values())) > 1:
-        return Sweep("bytes of inputs and outputs", is_continuous=False), dict(sizes)
+        return Sweep("bytes of inputs and outputs", is_continuous=len(sizes) <= _MAX_LABELS), dict(sizes)
     return Sweep("workload, in order", is_continuous=False), {label: at for at, label in enumerate(points, 1)}
 
 
@@ -268,7 +268,11 @@ def _draw_sweep(
         low, high = ([point.interval[side] for point in points] for side in (0, 1))
         is_crowded = len(points) > _MANY_POINTS
         line = {"linestyle": "-" if sweep.is_continuous else "none", "linewidth": 0.8 if is_crowded else 1.3}
-        marks = {"marker": series.marker, "markersize": 2 if is_crowded and not sweep.is_continuous else 4.5}
+        marks = {
+            "antialiased": not is_crowded,
+            "marker": series.marker,
+            "markersize": 2 if is_crowded and not sweep.is_continuous else 5.5,
+        }
         skip = len(points) // 8 if is_crowded and sweep.is_continuous else 1
         axes.plot(x, y, color=series.colour, markevery=skip, markeredgewidth=0, **line, **marks)  # type: ignore[arg-type]
         if not is_crowded:

@@ -147,7 +147,8 @@ class Grid:
         """The workload that a page opens on. Small ones show little but the overhead of a launch."""
 
         def weight(label: str) -> tuple[float, ...]:
-            times = [entry.timed.latency_ms for entry in self.by_workload[label].values() if entry.timed]
+            timed = filter(None, (entry.timed for entry in self.by_workload[label].values()))
+            times = [each.latency_ms + each.reference_latency_ms for each in timed]
             return len(times), (not self.is_estimated and self.size_in_bytes(label)) or 0, sum(times)
 
         return max(self.by_workload, key=weight)

@@ -45,8 +45,14 @@ def add_bench_options(parser: argparse.ArgumentParser, baseline: str) -> None:
         metavar="NAME=V,V",
         help="try every combination of these values of the kernel's constants",
     )
+    add_full_size(parser)
     add("--on", metavar="ADDRESS", help="run on the Dask cluster with this scheduler, such as tcp://gpu-server:8786")
     add_settings(parser)
+
+
+def add_full_size(parser: argparse.ArgumentParser) -> None:
+    meaning = "add GPU-sized workloads with the axis values that follow; a CPU only samples them, for the estimate"
+    parser.add_argument("--full-size", nargs="+", action="extend", metavar="AXIS=V,V", help=meaning)
 
 
 def given_options(options: argparse.Namespace) -> dict[str, Any]:
@@ -56,7 +62,7 @@ def given_options(options: argparse.Namespace) -> dict[str, Any]:
 def bench_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The options of `add_bench_options` that were given, as keywords for `bench`. The baseline is not included."""
     given = {name: value for name, value in given_options(options).items() if name in ("on", *Settings.model_fields)}
-    return given | ({"tune": " ".join(options.tune)} if options.tune else {})
+    return given | {name: " ".join(words) for name in ("tune", "full_size") if (words := getattr(options, name))}
 
 
 class LineParser(argparse.ArgumentParser):

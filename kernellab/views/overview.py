@@ -30,7 +30,7 @@ from .per_kernel import wasteful_accesses
 
 NOT_TIMED = "Checked, but not timed (--check-only)."
 
-_MAX_NAMES, _MAX_NOTES, _MAX_LOOSE_CAUTIONS, _MAX_ACCESS_NOTES = 3, 12, 2, 4
+_MAX_NAMES, _MAX_NOTES, _MAX_LOOSE_CAUTIONS = 3, 12, 2
 
 
 # The verdict: is it right, and is it faster?
@@ -177,10 +177,10 @@ def remarks(grid: Grid) -> Iterator[Block]:
             yield from hooks.shard_view.of_results(grid)
         if not grid.is_estimated:
             yield from roofline.summary(grid)
-        elif best := fastest(grid):
+        if best := fastest(grid):
             yield from why.advice(grid.by_workload[grid.largest][best])
-        worst = [found[0] for own in grid.by_kernel.values() if (found := wasteful_accesses(own))]
-        yield from (note(f"{text} See Correctness for each line's cost.") for text in worst[:_MAX_ACCESS_NOTES])
+        if costly := wasteful_accesses(grid.by_kernel[best] if best else next(iter(grid.by_kernel.values()), [])):
+            yield note(f"{costly[0]} Correctness has each line's cost.")
     yield from notes([*why.caveats(grid), *grid.results.notes])
     yield from cautions(grid)
 

@@ -4,14 +4,28 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import clipped, plural
+from ..errors import plural
 from ..run.intervals import TIE_MARGIN, overlap
 from ..spec.trace import Interval
-from .blocks import Block, Listing, Table, Tone, Words, duration, factor, margin, note, percent, render_text, tie_word
+from .blocks import (
+    Block,
+    Line,
+    Listing,
+    Table,
+    Tone,
+    Words,
+    duration,
+    factor,
+    margin,
+    note,
+    percent,
+    render_text,
+    tie_word,
+)
 from .grid import CLOSE, TOO_CLOSE, Entry, Grid
 from .overview import mean_speedup
 
-_NOTHING, _MOST_LETTERS = Words(""), 26
+_NOTHING = Words("")
 _TIMED_AGAIN = (
     "The baseline is timed again beside each kernel. If that time differs from the one in the table, it follows the "
     "speed-up. Compare kernels by their own times."
@@ -70,7 +84,7 @@ def _legend(grid: Grid, label: str, cells: list[list[Words]]) -> Iterator[str]:
 
 
 def _kernel_row(grid: Grid, name: str, label: str) -> _Row:
-    own, entry, words = grid.by_kernel[name], grid.by_workload[label].get(name), Words(clipped(name, _MOST_LETTERS))
+    own, entry, words = grid.by_kernel[name], grid.by_workload[label].get(name), Words(name)
     worst = max(own, key=lambda each: (each.has_failed, not each.passed))
     verdict = worst.verdict
     if not worst.passed and len(own) > 1:
@@ -139,19 +153,19 @@ def workloads(grid: Grid, name: str, labels: Sequence[str]) -> Table:
         ours = (timed.latency_ms, timed.latency_interval_ms) if timed else None
         times = [grid.time_cell(*time) if time else _NOTHING for time in (ours, theirs)]
         rows.append([Words(label), verdict, *times, speedup_cell(grid, entry), _limiter(entry)])
-    header = ["workload", clipped(name, _MOST_LETTERS), grid.time_heading, grid.baseline or "", "speed-up"]
+    header = ["workload", name, grid.time_heading, grid.baseline or "", "speed-up"]
     return _without_empty_columns([*header, limiter_heading(grid)], rows, range(2, 5))
 
 
 def every_workload(grid: Grid) -> Listing:
     """As terse text, which takes a tenth of the room that HTML would."""
-    parts = []
+    parts: list[Block] = []
     for name in grid.by_kernel:
         rows = []
         for entry in grid.of_kernel(name):
             time = entry.timed and f"{entry.verdict.text[0]} {duration(entry.timed.latency_ms, grid.is_estimated)}"
             rows.append([Words(entry.label), Words(time or entry.verdict.text), Words(speedup_cell(grid, entry).text)])
-        parts.append(Table([name, grid.time_heading, "speed-up"], rows))
+        parts += [Line(Words(name)), Table(["workload", grid.time_heading, "speed-up"], rows)]
     return Listing(Words(f"All {plural(len(grid.by_workload), 'workload')}"), render_text(parts), is_open=False)
 
 

@@ -1,5 +1,6 @@
 """The reasons for an estimate: a table for each launch, two kernels side by side, and advice."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import clipped, describe_bytes
@@ -25,7 +26,7 @@ _IN_WORDS: dict[str, str] = {
     Unit.DISPATCH: "they end faster than new ones can start",
     Unit.LAUNCH: "there is so little work that the launch takes longer",
 }
-_MOST_KINDS, _MOST_LETTERS = 7, 72
+_MOST_KINDS, _MOST_LETTERS, _SHORT_MS = 7, 72, 0.01
 _NOTHING = Words("")
 
 
@@ -78,7 +79,11 @@ def caveats(grid: Grid) -> Iterator[str]:
     for entry in grid.every:
         for text in entry.estimate.caveats if entry.estimate else ():
             where.setdefault(text, {})[f"{entry.kernel} on {entry.label}"] = None
-    return (f"{some_of(list(places))}: {text}" for text, places in where.items())
+    yield from (f"{some_of(list(places))}: {text}" for text, places in where.items())
+    times = [entry.timed.latency_ms if entry.is_estimated and entry.timed else math.inf for entry in grid.every]
+    axes = grid.recipe.definition.var_axes if grid.recipe else ()
+    if times and axes and max(times) < _SHORT_MS and len(grid.every) == len(grid.entries):
+        yield f"These workloads are small for the {grid.target}. To estimate a larger one, add --full-size {axes[0]}=…"
 
 
 def _longest(estimate: Estimate) -> LaunchEstimate:
@@ -103,7 +108,7 @@ def _table(launches: Mapping[str, LaunchEstimate]) -> Table:
             rows.append([Words(title, Tone.QUIET), *[_NOTHING] * len(columns)])
             rows.extend([Words(f"\u2003{name}"), *(own.get(name, _NOTHING) for own in every)] for name in names)
 
-    group("share of the time", lambda each: {n: Words(percent(x), bar=x) for n, x in each.shares.items()})
+    group("share of the time", lambda each: {n: Words(f"{x:.0%}", bar=x) for n, x in each.shares.items()})
     group("launch", _shape)
     group("bytes moved", _bytes)
     group("instructions of warps", _instructions)
@@ -118,7 +123,7 @@ def _shape(launch: LaunchEstimate) -> dict[str, Words]:
         "grid": Words(f"{_product(launch.grid)} blocks of {_product(launch.block)} threads"),
         "resources": Words(f"{launch.registers} registers, {describe_bytes(launch.shared_bytes or 0)} shared"),
         "occupancy": Words(percent(launch.occupancy or 0), aside=f"limited by {launch.occupancy_limiter}"),
-        "waves": Words(two_digits(launch.waves or 0)),
+        "waves": Words(two_digits(max(launch.waves or 0, 0.01))),
     }
 
 
@@ -138,14 +143,14 @@ def _bytes(launch: LaunchEstimate) -> dict[str, Words]:
 def _instructions(launch: LaunchEstimate) -> dict[str, Words]:
     total = sum(launch.instructions.values())
     return {
-        kind: Words(with_prefix(float(f"{count:.2g}")).strip(), aside=percent(count / total))
+        kind: Words(with_prefix(float(f"{count:.2g}")).strip(), aside=f"{count / total:.0%}")
         for kind, count in list(launch.instructions.items())[:_MOST_KINDS]
-        if count
+        if count > total / 200
     }
 
 
 def _lines(launch: LaunchEstimate, letters: int) -> dict[str, Words]:
     return {
-        f"{place}.": Words(f"{percent(one.share)} in line {one.source.line}:", aside=clipped(one.source.text, letters))
+        f"{place}.": Words(f"{one.share:.0%} in line {one.source.line}:", aside=clipped(one.source.text, letters))
         for place, one in enumerate(launch.lines, 1)
     }

@@ -19,6 +19,8 @@ from kernellab.run.results import Record
 from kernellab.spec.trace import Ceiling, Cost, Traffic
 from kernellab.tools.report.bundle import Bundle
 from kernellab.tools.report.reproduce import Reproducer
+from kernellab.views import roofline as roofline_view
+from kernellab.views.grid import Grid
 
 QUICK = {"samples": 3, "warmup": 1}
 
@@ -97,7 +99,8 @@ def test_one_emulated_call_is_counted_with_its_torch_operators():
     assert apart == Traffic(launches=2, loaded=1600, stored=800, operators=1, operator_bytes=400)
     page = Page(made._repr_html_()).text
     assert all(words in page for words in ("2 + 1 op", "(2.33×)", "an estimate for torch's operators"))
-    assert "requests 2.33× the bytes that the problem needs" in page
+    (line,) = roofline_view.summary(Grid(made).measured)
+    assert "requests 2.33× the bytes that the problem needs" in line.rest.text
 
 
 def test_cuda_traffic_is_of_global_memory_over_the_whole_grid():

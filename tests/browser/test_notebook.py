@@ -61,6 +61,7 @@ def work_the_widget(output):
     kernel.select_option("✓ fast")
     output.get_by_role("tab", name="Performance").click()
     expect(output.get_by_role("img", name="Speed-up over the reference")).to_be_visible()
+    output.get_by_role("tab", name="CPU times").click()
     expect(output.get_by_role("img", name="fast:")).to_be_visible()
     output.get_by_role("tab", name="History").click()
     expect(visible(output, "From v1 to v2")).to_have_count(1)

@@ -135,3 +135,30 @@ def test_the_pickers_of_a_profile_and_its_table_agree_without_a_kernel(lab):
         move(back)
         expect(table).to_have_count(1)
         expect(waiting).to_have_count(0)
+
+
+def test_ten_kernels_fit_900_pixels_in_every_tab(lab):
+    kernels = [f"%%kernel adds_in_{n}_steps\ndef run(x, y): return x + y{' + 0' * n}" for n in range(9)]
+    bench = "%bench --samples 6 --device cpu N=64,4096 --full-size N=100000000"
+    lab.write("ten.ipynb", *START, *kernels, bench)
+    lab.open("ten.ipynb")
+    lab.run_all()
+    output = lab.output(12)
+    output.evaluate("area => area.style.width = '900px'")
+    expect(visible(output, "Ranked on N=100000000, which was only sampled.")).to_have_count(1)
+    expect(output.locator(".kl-live table").first.locator("tbody tr")).to_have_count(11)
+    overflowing = (
+        "area => [...area.querySelectorAll('.kl-live div')].filter(e => e.scrollWidth > e.clientWidth + 1).length"
+    )
+    for tab, words in {
+        "Performance": "on the H100, estimated",
+        "CPU times": "Time on the CPU",
+        "Why": "limiter",
+    }.items():
+        output.get_by_role("tab", name=tab).click()
+        expect(visible(output.get_by_role("tabpanel", name=tab), words).first).to_be_visible()
+        assert output.evaluate(overflowing) == 0, tab
+    output.get_by_label("Beside").select_option("adds_in_8_steps")
+    expect(visible(output, "whole call")).to_have_count(1)
+    output.get_by_label("Workload").select_option("✓ N=64")
+    expect(visible(output, "Ranked on N=64.")).to_have_count(1)

@@ -6,6 +6,8 @@ from support import CASES, TRITON_ADD, kernel, needs_triton, only, problem, stat
 
 import kernellab as kl
 from kernellab.errors import BadInput
+from kernellab.views.grid import Grid
+from kernellab.views.overview import speed
 
 SOFTMAX = 'def run(x: "float32[M, N]") -> "float32[M, N]": return x.softmax(-1)'
 BIG = problem(axes="N=20000")
@@ -281,7 +283,7 @@ def test_a_time_has_intervals_and_follows_the_options():
     assert timed.latency_interval_ms[0] <= timed.latency_ms <= timed.latency_interval_ms[1]
     assert timed.speedup_interval[0] <= timed.speedup_factor <= timed.speedup_interval[1]
     tied = "cannot be told apart from" if timed.speedup_interval[1] > 2 * timed.speedup_interval[0] else "ties with"
-    assert (f"{tied} other" in repr(results)) == timed.is_tie
+    assert (f"{tied} other" in speed(Grid(results).measured, "one")) == timed.is_tie
 
 
 @pytest.mark.gpu

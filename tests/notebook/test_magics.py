@@ -72,7 +72,7 @@ def test_a_stated_tolerance_is_used(shell):
 
 def test_a_kernel_of_the_notebook_as_the_baseline(shell):
     ran = shell(DEFINE, RIGHT, RIGHT.replace("right", "other"), "%bench right --baseline other N=4")
-    assert "speed-up over other" in ran.text
+    assert "too close to call against other" in ran.text
 
 
 @pytest.mark.parametrize("call", ["f(x, 2)", "f(batch['x'], by=2)", "f(holder.x, 2) if x.ndim >= 1 else None"])

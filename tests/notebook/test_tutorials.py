@@ -71,7 +71,7 @@ CLAIMS = {
         "bench-tiled": [right("tiled", 2), "the load of tile has bank conflicts. It takes 32.0 passes"],
         "banks": [f"32: {'0 ' * 31}0\n", "33: 0 1 2 3 .* 30 31\n"],
         "bench-padded": [right("padded", 2), "N=256: every load and store costs close to the ideal"],
-        "bench-all": ["✓ naive is right", "✓ tiled is right", "✓ padded is right", "speed-up over naive"],
+        "bench-all": ["✓ naive is right", "✓ tiled is right", "✓ padded is right", "(than|against) naive"],
         "solution-2": [right("swizzled", 2), "N=256: every load and store costs close to the ideal"],
     },
     "04_fresh_memory": {
@@ -89,7 +89,7 @@ CLAIMS = {
         "recurrence": ["^True$"],
         "bench-online": [right("online", 3)],
         "bench-flash": [right("flash", 2)],
-        "bench-builtin": ["✓ flash is right", "speed-up over builtin"],
+        "bench-builtin": ["✓ flash is right", "(than|against|with) builtin"],
         "solution-2": [right("causal_flash", 2)],
     },
     "06_your_own_problem": {
@@ -151,6 +151,44 @@ CLAIMS_OF_TABS = {
 }
 
 
+def ranked(*rows):
+    """Each row is a kernel's name and its limiter."""
+    return "(?s)" + ".*".join(rf"\n\S  {name} [^\n]*  {limiter}(?=\n)" for name, limiter in rows)
+
+
+# What the texts say of estimates, which only a CPU shows.
+CLAIMS_OF_ESTIMATES = {
+    "01_first_kernel": {
+        "bench-fused": [
+            "too close to call against the reference",
+            r"M=65536 .* DRAM bandwidth",
+            "M=1 .* launch overhead",
+        ],
+        "bench-both": [
+            ranked(("fused", "DRAM bandwidth"), ("thread_per_row", "L1 cache")),
+            r"[3-9]\.\d× slower",
+            "Coalesce",
+        ],
+    },
+    "03_cuda_naive_to_tiled": {
+        "bench-all": [
+            ranked(("padded", "DRAM bandwidth"), ("naive", "L1 cache"), ("tiled", "shared memory")),
+            "tiled is right.*too close to call against naive",
+            r"padded is right.* 1\.[4-6]× faster than naive",
+        ]
+    },
+    "05_flash_attention": {
+        "bench-fused": [r"estimated (3\.[6-9]|4\.[0-4])× faster"],
+        "bench-online": ["Split its work into more blocks. It has 16,"],
+    },
+    "07_roofline_and_asm": {"bench-all": [r"\n1  one_row ", "sixteen_rows, up to .* It spills them"]},
+    "10_tensor_cores": {
+        "bench-tiled": [r"only sampled +[1-9]\d ms"],
+        "bench-tensor-cores": [r"only sampled +[1-4]\.\d ms .* shared memory"],
+    },
+}
+
+
 @needs_triton
 @pytest.mark.parametrize("notebook", TUTORIALS, ids=lambda path: path.stem)
 def test_a_tutorial_shows_what_it_claims(notebook, device, tmp_path, monkeypatch):
@@ -161,7 +199,8 @@ def test_a_tutorial_shows_what_it_claims(notebook, device, tmp_path, monkeypatch
         ran = {name: jupyter(hurried(source)) for name, source in cells.items()}
     shown = {name: cell.printed + cell.text for name, cell in ran.items()}
 
-    for name, patterns in claims.items():
+    estimated = CLAIMS_OF_ESTIMATES.get(notebook.stem, {}) if device == "cpu" else {}
+    for name, patterns in [*claims.items(), *estimated.items()]:
         for pattern in patterns:
             assert re.search(pattern, shown[name]), f"{name} does not show {pattern!r}:\n{shown[name]}"
     for name, patterns in CLAIMS_OF_TABS.get(notebook.stem, {}).items():

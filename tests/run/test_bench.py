@@ -69,7 +69,10 @@ def test_each_built_in_reference_passes_as_a_kernel(device, built_in):
     results = kl.bench(kl.Kernel(reference_solution(built_in.definition), built_in), device=device)
     assert results.passed, results
     assert len(results.traces) == (3 if device == "cpu" else len(built_in.workloads))
-    assert ("Left out on a CPU" in repr(results)) == (device == "cpu")
+    assert ("Only sampled on a CPU" in repr(results)) == (device == "cpu")
+    if device == "cpu":
+        assert sorted(each.workload for each in results.estimates) == sorted(each.uuid for each in built_in.workloads)
+        assert all(each.latency_ms and not each.caveats for each in results.estimates), results
 
 
 def test_gpu_sized_workloads_run_on_a_cpu_when_asked_for():
@@ -93,7 +96,7 @@ def test_a_speed_up_is_over_the_named_baseline():
     results = kl.bench(kernel(RIGHT), baseline=slow, device="cpu")
     times = only(results).performance
     assert times.baseline == "slow" and min(times.baseline_samples_ms) >= 20
-    assert "speed-up over slow" in repr(results)
+    assert results.estimates[0].baseline == "slow" and "against slow" in repr(results)
 
 
 def test_a_wrong_baseline_is_not_used():

@@ -64,14 +64,14 @@ def test_a_result_adds_under_150_kb_and_keeps_every_verdict(workloads, kernels, 
     assert all(f"M={rows} N=100" in data["text/html"] for rows in range(1, workloads + 1))
 
 
-def test_the_widget_opens_on_a_failure_and_pages_through_many_workloads():
+def test_the_widget_opens_on_a_failure_among_many_workloads():
     made = results([(rows, 4) for rows in range(1, 501)], ("good",))
     made.traces[321] = results([(322, 4)], ("good",), failing=1, message="The cause.").traces[0]
     widget = widget_of(made)
     assert (widget._tabs.selected_index, widget._workload.value) == (0, "M=322 N=4")
-    assert "The cause." in widget._panels[0].value and "M=322 N=4" in widget._table.value
-    widget._rows.index = len(widget._rows.options) - 1
-    assert "M=500 N=4" in widget._table.value and widget._table.value.count("<tr>") < 20
+    assert "The cause." in widget._panels["Correctness"].value and "on 1 of 500" in widget._table.value
+    widget._tabs.selected_index = 1
+    assert "M=322 N=4" in (page := widget._panels["Performance"].value) and page.count("<tr>") < 40
 
 
 def test_the_history_has_each_version_once_and_their_difference():
@@ -90,7 +90,7 @@ def test_names_messages_and_source_stay_text_in_every_tab():
     widget = widget_of(made, [earlier])
     for tab in (1, 2, 0):
         widget._tabs.selected_index = tab
-    tabs = [tab.value for tab in widget._panels[:3]]
+    tabs = [tab.value for tab in list(widget._panels.values())[:3]]
     for html in (made._repr_html_(), widget._diff.value, widget._table.value, *tabs):
         page = Page(html)
         assert "onerror" not in dict(page.attributes) and "<img src=x onerror=alert(1)>" in page.text
@@ -141,5 +141,6 @@ def test_only_a_kernel_that_finished_has_a_tick():
     widget._kernel.value = "cut"
     for tab in (0, 2):
         widget._tabs.selected_index = tab
-        assert "cut" in widget._panels[tab].value and "✓" not in widget._panels[tab].value
-    assert widget._workload.label == "? M=1 N=4" and widget._table.value.count("✓") == 2
+        page = list(widget._panels.values())[tab].value
+        assert "cut" in page and "✓" not in page
+    assert widget._workload.label == "? M=1 N=4" and widget._table.value.count("✓") == 1

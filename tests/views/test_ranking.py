@@ -9,7 +9,7 @@ from views.made_up import Page
 import kernellab as kl
 from kernellab.tools.batch import view  # noqa: F401  It registers how a leaderboard is shown.
 from kernellab.tools.batch.leaderboard import Leaderboard, Standing
-from kernellab.views import overview, results
+from kernellab.views import ranking, results
 from kernellab.views.blocks import render_html
 from kernellab.views.grid import Grid
 
@@ -38,8 +38,8 @@ def test_a_noisy_reference_makes_no_tie_and_no_winner():
 def test_what_cannot_be_told_apart_is_called_a_tie():
     text = repr(kl.Results([trace("a", 2, 2), trace("b", 1, 2), trace("c", 1.03, 9)]))
     assert "a is right on 1 of 1 workload, and ties with the reference." in text and "tie (1.00× " in text
-    assert text.count(" tie on ") == 1 and "b and c tie on N=8" in text
-    assert "a and b are too noisy to rank on N=8" in top(trace("a", 5, 9, spread=0.9), trace("b", 1, 9))
+    assert re.findall(r"(?m)^(\S)  (\w+)", text) == [("1", "b"), ("≈", "c"), ("3", "a"), ("≈", "reference")]
+    assert "≈a" in top(trace("a", 5, 9, spread=0.9), trace("b", 1, 9))
 
 
 def test_a_speed_up_says_which_time_of_the_reference_it_is_over():
@@ -54,9 +54,14 @@ def test_each_speed_up_follows_from_the_times_in_its_row(baseline):
         times = [chance.uniform(2, 90) for _ in range(4)]
         beside = [times[0] * chance.choice([1, 1.005, 1.05, 10]) for _ in times]
         traces = [trace(f"k{at}", times[at], beside[at], baseline=baseline) for at in range(4)]
-        (row,) = overview.matrix(Grid(kl.Results(traces)), ["N=8"]).rows
-        shared, *cells = ([float(number) for number in re.findall(r"[\d.]+", cell.text)] for cell in row[1:])
-        for (time,), (speedup, *over) in zip(cells[::2], cells[1::2], strict=True):
+        table, _ = ranking.ranking(Grid(kl.Results(traces)), "N=8")
+        rows = {
+            row[1].text: [[float(x) for x in re.findall(r"[\d.]+", cell.text)] for cell in row[3:5]]
+            for row in table.rows
+        }
+        assert [time for time, _ in rows.values()] == sorted(time for time, _ in rows.values())
+        shared, _ = rows.pop(baseline)
+        for (time,), (speedup, *over) in rows.values():
             assert speedup == pytest.approx((over or shared)[0] / time, rel=0.025)
 
 

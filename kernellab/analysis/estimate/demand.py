@@ -31,7 +31,7 @@ _TELLING = ("float32", "shared memory", "global memory", "barriers", "tensor cor
 
 # Cycles, from published microbenchmarks of Ampere and Hopper.
 L1_LATENCY, L2_LATENCY, DRAM_LATENCY = 33, 250, 600
-_LATENCIES = {"local memory": L1_LATENCY, "shared memory": 23, "shuffles": 23}
+_LATENCIES, _CACHED = {"shared memory": 23, "shuffles": 23}, ("global memory", "local memory")
 _OTHER_LATENCY, _BARRIER_CYCLES = 18, 20
 _PASS_BYTES = 128
 _SLOWER_THAN_HALVES = {"tf32": 2, "f64": 16, "s8": 0.5, "u8": 0.5, "e4m3": 0.5, "e5m2": 0.5, "s4": 0.25, "u4": 0.25}
@@ -58,6 +58,7 @@ class Demand:
     is_pipelined: bool = False
     l2_bytes: float = 0
     shared_bytes: float = 0
+    spilled_to_dram: float = 0
     collisions: float = 0
 
     def total(self, unit: Unit) -> float:
@@ -142,13 +143,7 @@ def _add_access(demand: Demand, each: _Weighted, sample: Sample, gpu: Peaks) -> 
     least = 1 if gpu.capability in (80, 90, 100, 103) else 2  # the others load for 16 lanes in a cycle
     ideal, tally = max(least, 2**width), sample.statements.get(line, ("", None))[1]
     if each.kind == "local memory":
-        demand.cycles[Unit.L1][line] += each.runs * ideal
-        demand.spills[Unit.L1] += each.runs * ideal
-        demand.spills[Unit.ISSUE] += each.runs / 4
-        stored = each.runs * _PASS_BYTES * 2**width if opcode.startswith("STL") else 0
-        _add_l2(demand, line, stored, gpu)
-        demand.spills[Unit.L2] += stored / _l2_rate(gpu)
-        return
+        return _add_spill(demand, each, ideal, _PASS_BYTES * 2**width, sample, gpu)
     if not tally or each.kind == "shuffles" or not (tally.analysed or tally.shared_analysed):
         cycles = least if each.kind == "shuffles" else 0 if tally and tally.runs and "LDG" in opcode else ideal
         demand.cycles[Unit.L1 if each.kind == "global memory" else Unit.SHARED][line] += each.runs * cycles
@@ -166,6 +161,21 @@ def _add_access(demand: Demand, each: _Weighted, sample: Sample, gpu: Peaks) -> 
         cycles = max(floor, lines, sectors * SECTOR_BYTES / _PASS_BYTES)
         demand.cycles[Unit.L1][line] += runs * cycles
         demand.uncoalesced[Unit.L1] += runs * max(cycles - max(ideal, fewest / 4), 0)
+
+
+def _add_spill(demand: Demand, each: _Weighted, cycles: int, size: int, sample: Sample, gpu: Peaks) -> None:
+    """Stores go through to L2. Each cache serves the share of the resident threads' stacks that it holds."""
+    residency, line = sample.binary.usage.residency(gpu.architecture, sample.shape), each.instruction.ptx_line
+    stacks = max(sample.binary.usage.stack * residency.threads, 1)
+    resident = min(max(residency.blocks, 1) * gpu.multiprocessors, math.prod(sample.shape.grid))
+    each.late = max(1 - residency.l1_bytes / stacks, 0)
+    moved = each.runs * size * (1 if each.instruction.opcode.startswith("STL") else each.late)
+    _add_l2(demand, line, moved, gpu)
+    demand.spilled_to_dram += moved * max(1 - gpu.l2_mb * 2**20 / (stacks * resident), 0)
+    demand.cycles[Unit.L1][line] += each.runs * cycles
+    demand.spills[Unit.L1] += each.runs * cycles
+    demand.spills[Unit.ISSUE] += each.runs / 4
+    demand.spills[Unit.L2] += moved / _l2_rate(gpu)
 
 
 def _add_statement(demand: Demand, line: int, opcode: str, tally: Tally, gpu: Peaks) -> float:
@@ -210,7 +220,7 @@ def _walk(code: Sequence[_Weighted], miss: int, warps: int) -> tuple[float, floa
                 now = ready
         if (scoreboard := each.instruction.scoreboard) is not None:
             latency = _LATENCIES.get(each.kind, _OTHER_LATENCY) + 0.0
-            latency = L1_LATENCY + (miss - L1_LATENCY) * each.late if each.kind == "global memory" else latency
+            latency = L1_LATENCY + (miss - L1_LATENCY) * each.late if each.kind in _CACHED else latency
             pending[scoreboard] = max(pending.get(scoreboard, (0, 0))[0], now + latency), each.runs
         step = each.instruction.stall + (_BARRIER_CYCLES if each.kind == "barriers" else 0)
         now, total = now + step, total + step * each.runs

@@ -33,6 +33,8 @@ def of_launches(samples: Iterable[Sample], gpu: Peaks) -> Iterator[LaunchEstimat
 def _of_launch(sample: Sample, demand: Demand, gpu: Peaks, cache: L2) -> LaunchEstimate:
     residency, blocks = sample.binary.usage.residency(gpu.architecture, sample.shape), math.prod(sample.shape.grid)
     dram, least = dram_bytes(sample, residency.blocks, gpu, cache)
+    spilled = demand.spilled_to_dram * blocks
+    dram += spilled
     timed = time_of(load := load_of(sample, demand, dram, gpu), gpu)
     touched = sum(min(part.tensor_bytes, part.bytes * (1 if part.is_common else blocks)) for part in sample.footprints)
     return LaunchEstimate(
@@ -58,7 +60,9 @@ def _of_launch(sample: Sample, demand: Demand, gpu: Peaks, cache: L2) -> LaunchE
         lines=list(_costliest_lines(sample, demand, timed)),
         advice=[
             Advice(text=text, saves_ms=1e3 * (timed.seconds - time_of(better, gpu).seconds))
-            for text, better in _improvements(load, demand, least / dram if dram else 1, gpu)
+            for text, better in _improvements(
+                load, demand, (dram - spilled - least) / (dram or 1), spilled / (dram or 1), gpu
+            )
         ],
     )
 
@@ -88,8 +92,10 @@ def _costliest_lines(sample: Sample, demand: Demand, timed: Timed) -> Iterator[L
             yield LineShare(source=SourceLine.at(place), share=round(share, 3))
 
 
-def _improvements(load: Load, demand: Demand, needed_dram: float, gpu: Peaks) -> Iterator[tuple[str, Load]]:
-    """Each piece of advice, with the launch as it would be at best."""
+def _improvements(
+    load: Load, demand: Demand, refetched: float, spilled: float, gpu: Peaks
+) -> Iterator[tuple[str, Load]]:
+    """Each piece of advice, with the launch as it would be at best. The two shares are of its bytes from DRAM."""
 
     def without(cycles: Mapping[Unit, float], start: Load = load) -> Load:
         return replace(start, cycles={unit: max(own - cycles.get(unit, 0), 0) for unit, own in load.cycles.items()})
@@ -105,11 +111,12 @@ def _improvements(load: Load, demand: Demand, needed_dram: float, gpu: Peaks) ->
         "Remove its bank conflicts, by padding or swizzling its shared arrays.",
         without({Unit.SHARED: demand.conflicts}),
     )
-    yield "Keep its values in registers. It spills them, or indexes a local array.", without(demand.spills)
+    spills = demand.spills | {Unit.DRAM: load.cycles[Unit.DRAM] * spilled}
+    yield "Keep its values in registers. It spills them, or indexes a local array.", without(spills)
     yield "Compute in float32. A literal such as 0.5 is a double in CUDA.", spared(Unit.FLOAT64)
     yield "Sum within each block first, so that fewer atomics meet on one address.", replace(load, serial_cycles=0)
-    refetched = {Unit.DRAM: load.cycles[Unit.DRAM] * (1 - needed_dram)}
-    yield "Order its blocks so that those which read the same data run together.", without(refetched)
+    again = {Unit.DRAM: load.cycles[Unit.DRAM] * refetched}
+    yield "Order its blocks so that those which read the same data run together.", without(again)
     if load.cycles[Unit.SHARED] + load.cycles[Unit.L1] > 4 * load.cycles[Unit.DRAM]:
         near = {Unit.SHARED: load.cycles[Unit.SHARED] - demand.conflicts}
         near |= {
@@ -151,7 +158,7 @@ def of_operators(steps: Iterable[Step], gpu: Peaks) -> Iterator[LaunchEstimate]:
         cache.bring(dict(sizes.items()))
         dtype = dtype_name(step.dtype) if step.dtype else "float32"
         products, others = (step.work.products, step.work.others) if step.work else (0, 0)
-        timed = time_of_operator(products, others, dtype, step.moved - cached, cached, gpu)
+        timed = time_of_operator(step.name, products, others, dtype, step.moved - cached, cached, gpu)
         yield LaunchEstimate(name=f"torch's {step.name}", **_figures(timed))
 
 

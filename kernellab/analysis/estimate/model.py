@@ -133,15 +133,22 @@ def _wave(load: Load, blocks: int, crowd: float) -> tuple[float, float]:
 
 # Torch's own operators are taken to be as good as NVIDIA's libraries usually are.
 
-_LIBRARY_SHARES = {"tensor": 0.72, "float32": 0.65, "bytes": 0.85}
+_LIBRARY_SHARES = {"tensor": 0.72, "float32": 0.65, "bytes": 0.85, "attention or convolution": 0.45}
 _OPERATOR_SECONDS = LAUNCH_SECONDS + 0.5e-6
 
 
-def time_of_operator(products: int, others: int, dtype: str, moved: float, cached: float, gpu: Peaks) -> Timed:
+def time_of_operator(
+    name: str, products: int, others: int, dtype: str, moved: float, cached: float, gpu: Peaks
+) -> Timed:
     """`moved` bytes go to or from DRAM, and `cached` ones only as far as L2."""
     has_tensor_cores, bandwidth = "16" in dtype or "8" in dtype, gpu.gb_per_s * 1e9 * _LIBRARY_SHARES["bytes"]
-    peak = gpu.ceiling(dtype).flops_per_s * _LIBRARY_SHARES["tensor" if has_tensor_cores else "float32"]
-    unit = Unit.TENSOR if has_tensor_cores else Unit.FLOAT32
+    peak, kind = gpu.ceiling(dtype).flops_per_s, "tensor" if has_tensor_cores else "float32"
+    if "conv" in name and dtype == "float32" and gpu.capability >= 80:  # torch lets cuDNN use TF32
+        peak, has_tensor_cores = gpu.half_tflops * 1e12 / 2, True
+    if dtype == "float64":
+        peak *= gpu.architecture.float64_lanes / gpu.architecture.float32_lanes
+    peak *= _LIBRARY_SHARES["attention or convolution" if "conv" in name or "attention" in name else kind]
+    unit = Unit.TENSOR if has_tensor_cores else Unit.FLOAT64 if dtype == "float64" else Unit.FLOAT32
     busy = {Unit.DRAM: moved / bandwidth, Unit.L2: (moved + cached) / (2 * bandwidth)}
     busy[Unit.FLOAT32] = others / (gpu.float32_tflops * 1e12)
     busy[unit] = busy.get(unit, 0) + products / peak

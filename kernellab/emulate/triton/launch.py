@@ -121,7 +121,7 @@ class Launcher:
         if report.racing_site >= 0:
             observer.note([self._race(report, values, grid)])
         if outcome == _NO_MEMORY:
-            raise MemoryError(f"the kernel's tiles need {kernel.scratch_bytes:,} bytes")
+            raise MemoryError(f"the kernel's tiles need {kernel.loaded[1]:,} bytes")
         if outcome == _NO_MEMORY_TO_WATCH:
             raise Unsupported("There is not enough memory here to look for races in this launch. Try smaller axes.")
         if outcome == _FAILED:

@@ -41,6 +41,8 @@ class Standing:
     is_vague: bool = False
     _log_speedups: float = 0.0
     _log_times: float = 0.0
+    _estimated: list[float] = field(default_factory=list)
+    """The speed-ups by the estimate, of its workloads on a CPU."""
 
     @property
     def verdict(self) -> Verdict:
@@ -53,6 +55,11 @@ class Standing:
         """The geometric mean, of a solution that is right on every workload and was timed against one baseline."""
         is_fair = self.verdict == "right" and list(self.baselines.values()) == [self.workloads]
         return math.exp(self._log_speedups / self.workloads) if is_fair else None
+
+    @property
+    def estimated_speedup(self) -> float | None:
+        is_whole = self.speedup and len(self._estimated) == self.workloads
+        return statistics.geometric_mean(self._estimated) if is_whole else None
 
     @property
     def latency_ms(self) -> float:
@@ -78,6 +85,9 @@ class Standing:
             self.ties += timed.is_tie
             self.is_vague |= is_vague(timed.speedup_interval)
             self.cautions += bool(result.notes)
+            estimate = result.estimate if result.environment.device == "cpu" else None
+            if estimate and estimate.latency_ms and estimate.baseline_latency_ms:
+                self._estimated.append(estimate.baseline_latency_ms / estimate.latency_ms)
             self._log_speedups += math.log(timed.speedup_factor)
             self._log_times += math.log(max(timed.latency_ms, 1e-9))
 
@@ -172,6 +182,7 @@ class Leaderboard(Displayed):
         return [
             {name: getattr(standing, name) for name in ("problem", "solution", "author", "verdict", "workloads")}
             | {"passed": standing.statuses[Status.PASSED], "speedup": standing.speedup}
+            | {"estimate_speedup": standing.estimated_speedup}
             | {"baseline": next(iter(standing.baselines)) if standing.speedup else None, "message": standing.message}
             | {"hardware": "; ".join(self._hardware)}
             for standing in self._standings.values()
@@ -196,9 +207,15 @@ class Leaderboard(Displayed):
         self._counted.add(identity_of(trace))
         self.done, self.latest = self.done + 1, trace
 
+    def _goes_by_estimates(self) -> bool:
+        timed = [standing for standing in self._standings.values() if standing.speedup]
+        return bool(timed) and all(standing.estimated_speedup for standing in timed)
+
     def _scores(self) -> dict[Standing, float]:
         """Speed-ups over the median time of each problem's baseline, so that its noise cannot reorder solutions."""
         speedups = {standing: standing.speedup for standing in self._standings.values() if standing.speedup}
+        if self._goes_by_estimates():
+            return {standing: standing.estimated_speedup or 0 for standing in speedups}
         if len(self._hardware) > 1:  # times on different devices do not compare
             return speedups
         times = defaultdict(list)

@@ -132,15 +132,20 @@ def _authors(board: Leaderboard, most: int | None) -> Table:
 
 def _solutions(board: Leaderboard, standings: Sequence[Standing]) -> Table:
     is_timed, rows = _has_times(board), []
+    has_estimates = any(standing.estimated_speedup for standing in standings)
     for above, standing in zip([None, *standings], standings, strict=False):
         problem = "" if above and above.problem == standing.problem else standing.problem
         passed = f"{standing.statuses[Status.PASSED]} of {standing.workloads}"
         rows.append([Words(problem), Words(standing.solution), _verdict(standing), Words(passed)])
         if is_timed:
             rows[-1].append(_speedup(standing, board._baseline))
+        if has_estimates:
+            rows[-1].append(Words(factor(speedup, is_rough=True) if (speedup := standing.estimated_speedup) else ""))
     header = ["problem", "solution", "verdict", "workloads right"]
     if is_timed:
         header.append(_speedup_heading(board))
+    if has_estimates:
+        header.append("estimated on the GPU")
     return Table(header, rows, numbers_from=3)
 
 
@@ -186,7 +191,9 @@ def _conditions(board: Leaderboard) -> Iterator[str]:
         yield "A speed-up marked ⚠ rests on times with cautions, such as noise. The traces' notes give them."
     if any(board._hardware.values()):
         yield "Times on a CPU say little about a GPU."
-    if len(board._hardware) > 1:
+    if board._goes_by_estimates():
+        yield "The order is by the estimates for the target GPU. Those within 20% of each other are too close to call."
+    elif len(board._hardware) > 1:
         yield "The jobs ran on different hardware, so the speed-ups do not compare with one another."
     else:
         yield "The order is by the solutions' own times, as a speed-up has the baseline's noise in it too."

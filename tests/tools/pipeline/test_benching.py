@@ -51,7 +51,9 @@ def test_a_pipeline_is_checked_and_timed_by_stage_on_a_derived_problem(device, t
         assert [part.remark for part in reused.parts] == ["reused, zeroed", *["new: it allocates its own"] * 2]
         assert all(part.latency_ms > 0 for part in (reused, fresh, reused.parts[0], fresh.parts[2])), (reused, fresh)
     widget = ResultsWidget(Grid(results), [])
-    assert "whole call" in widget._panels[1].value
+    title = "CPU times" if device == "cpu" else "Performance"
+    widget._tabs.selected_index = widget._tabs.titles.index(title)
+    assert "whole call" in widget._panels[title].value
     widget.close()
     for page in (str(results), show.as_html(results)):
         assert all(words in page for words in ("time per stage", "fresh memory", "whole call", "s N=7", "not checked"))

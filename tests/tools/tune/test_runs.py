@@ -62,7 +62,7 @@ def test_a_magic_tunes_triton_with_axes_and_names_on_either_side(shell, device):
     assert statuses(results) == ["PASSED"] * 2 + ["COMPILE_ERROR"] * 2
     assert results.best(N=70)["BLOCK"] == 32
     assert "kernel fused, line 4" in results.traces[-1].evaluation.message
-    assert ("On a CPU, num_warps changes nothing" in ran.text) == (device == "cpu")
+    assert ("by estimate" in ran.text) == (device == "cpu")
     assert "takes no options" in shell.error("%bench abs(1) --tune A=1")
 
 
