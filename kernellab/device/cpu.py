@@ -143,6 +143,7 @@ class CpuDevice(Device):
             )
 
     def warm_up(self) -> None:
+        self.cuda_backend()
         if host.has_triton():
             from ..emulate.triton.build import build_runtime
 

@@ -136,7 +136,8 @@ class Arena:
     def outputs(self, layouts: Mapping[str, torch.Tensor], device: torch.device, poisoned: bool) -> list[torch.Tensor]:
         """Zeroed or poisoned, with the shapes and dtypes of `layouts`."""
         for name in layouts.keys() - self._slots.keys():
-            self._slots[name] = Slot(torch.empty_like(layouts[name], device=device), _POSITIONS, GUARD_BYTES)
+            like = layouts[name]  # `empty_like` of a meta tensor would import sympy, which takes 0.4 s
+            self._slots[name] = Slot(torch.empty(like.shape, dtype=like.dtype, device=device), _POSITIONS, GUARD_BYTES)
         return [self._slots[n].place(fill=poison_byte(like.dtype) if poisoned else 0) for n, like in layouts.items()]
 
     def guard(self) -> list[tuple[str, int, Guard]]:

@@ -83,9 +83,9 @@ def test_a_copy_takes_what_the_memory_allows_in_any_language(target):
 
 
 STRIDED = "int j = (N & (N - 1)) ? i : i % 1024 * (N / 1024) + i / 1024; out[j] = 2 * x[j];"
-SPILLS = """float kept[64];
-    for (int j = 0; j < 64; j++) kept[j] = x[i] * j;
-    for (int j = 0; j < -N; j++) kept[j % 64] += kept[j * j % 64];
+SPILLS = """float kept[32];
+    for (int j = 0; j < 32; j++) kept[j] = x[i] * j;
+    for (int j = 0; j < -N; j++) kept[j % 32] += kept[j * j % 32];
     out[i] = kept[2];"""
 DOUBLES = "double v = x[i];\n    for (int j = 0; j < 32; j++) v = v * 1.0000000001 + 1e-60;\n    out[i] = 2 * v;"
 CONFLICTS = """__shared__ volatile float s[256 * 32];
@@ -176,10 +176,12 @@ def test_launches_and_operators_add_up():
 
 def test_what_is_unknown_is_said():
     on = problem('def run(x: "float32[N, N]") -> "float32[N, N]":\n    return x.matrix_exp()', "N=1")
-    outside = "import math, torch\ndef run(x): return torch.tensor([[math.exp(min(x.item(), 99))]])"
-    results = bench(on, k="def run(x): return x.exp()", numpy=outside)
-    assert "In the reference, linalg_matrix_exp counts only by its bytes" in repr(results)
-    assert results.estimates[1].latency_ms is None and "numpy on N=1: There is no estimate." in repr(results)
+    assert "In the reference, linalg_matrix_exp counts only by its bytes" in repr(
+        bench(on, k="def run(x): return x.exp()")
+    )
+    outside = "import torch\ndef run(x): return torch.from_numpy(2 * x.cpu().numpy())"
+    results = bench(problem(COPY, "N=100"), numpy=outside)
+    assert results.estimates[0].latency_ms is None and "numpy on N=100: There is no estimate." in repr(results)
 
 
 WIDE = 5 << 30
