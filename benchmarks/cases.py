@@ -34,7 +34,7 @@ def against_eager(case: Case, dtype: str) -> tuple[list[str], float, float]:
     """The median of several runs of `bench`, which checks the kernel and then times the two in turn."""
     kernel, times = kl.load_kernel(case.file, case.problem(dtype)), []
     for _ in range(ROUNDS):
-        results = kl.bench(kernel, device="cpu")
+        results = kl.bench(kernel, device="cpu", budget=0.2)
         if not results.passed:
             raise SystemExit(repr(results))
         times.append(results.traces[0].evaluation.performance)

@@ -40,7 +40,7 @@ def main() -> None:
     profile = kl.hotspots(forward, warmup=2)
     with tempfile.TemporaryDirectory() as folder:
         fused = kl.kernel(GELU, kl.capture(activation, profile, folder=folder), name="fused")
-        speedups = [record["speedup"] for record in kl.bench(fused).records()]
+        speedups = [record["speedup"] for record in kl.bench(fused, budget=0.2).records()]
     with kl.substitute({activation: fused}) as calls:
         logits, text = forward(), generate()
         counts = f"{calls.hits.total()}, {calls.fallbacks.total()}"

@@ -14,4 +14,6 @@ def rows(x, out, n, BLOCK: tl.constexpr):
 
 
 def run(x, out):
-    rows[(x.shape[0],)](x, out, x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
+    block = triton.next_power_of_2(x.shape[1])
+    # A long row needs more warps, or it would not fit into their registers.
+    rows[(x.shape[0],)](x, out, x.shape[1], BLOCK=block, num_warps=max(block // 1024, 4))

@@ -120,7 +120,7 @@ class Residency:
             limits[Resource.SHARED_MEMORY] = gpu.shared_bytes // shared
         limits[Resource.BLOCKS] = gpu.max_blocks
         if self.barriers and gpu.capability >= 90:
-            limits[Resource.BARRIERS] = 2 * gpu.max_blocks // self.barriers
+            limits[Resource.BARRIERS] = (2 if gpu.capability < 110 else 1) * gpu.max_blocks // self.barriers
         return limits
 
     @property

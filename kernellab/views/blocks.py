@@ -316,7 +316,7 @@ COLOURS = {Tone.QUIET: "#7d7d7d", Tone.GOOD: "#1a85cc", Tone.BAD: "#d55e00", Ton
 
 _RULE = "1px solid rgba(128,128,128,0.3)"
 _MONOSPACE = "font-family:monospace;font-size:12px;line-height:1.5"
-_BAR_PIXELS, _CELL_BAR_PIXELS, _TILING_PIXELS = 240, 110, 144
+_BAR_PIXELS, _CELL_BAR_PIXELS, _TILING_PIXELS = 240, 80, 144
 _SHORT_CELL = 40
 _DEEPEST_SHADE = 0.6
 
@@ -426,11 +426,13 @@ def _row(tag: str, cells: Sequence[Words], numbers: range) -> str:
     drawn = []
     for column, cell in enumerate(cells):
         side = "right" if column in numbers else "left"
-        style = ";white-space:nowrap" if len(cell.text) <= _SHORT_CELL else ""
+        style = ";white-space:nowrap" if len(cell.text) <= _SHORT_CELL and tag == "td" else ""
         content = _words(cell)
         if cell.shade is not None:  # grey would be lost on the shade
             content = f"{_escaped(cell.text)} <small>{_escaped(cell.aside)}</small>"
             style += f";{_tint(Tone.GOOD, _DEEPEST_SHADE * cell.shade)}"
+        elif style and cell.aside:  # in a table that would be too wide, the aside goes under the text
+            style, content = "", '<span style="white-space:nowrap">' + content.replace(" <small", "</span> <small", 1)
         if cell.bar is not None:
             content = f"{_bar(cell.bar, cell.tone)} {content}"
         drawn.append(f'<{tag} style="text-align:{side};padding:3px 10px{style}">{content}</{tag}>')

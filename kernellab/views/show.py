@@ -275,6 +275,8 @@ _CSS = (
     f"{_STATIC}:has(+ .jp-OutputArea-child {_LIVE}),"
     f"{_STATIC} + .jp-OutputArea-child:has(.lm-Panel.jp-OutputArea-output,.kl-gone):not(:has({_LIVE})){{display:none}}"
     f"{_STATIC} + .jp-OutputArea-child {_LIVE}{{display:flex!important}}"
+    # Notebook 7 puts a long output into a small box that scrolls.
+    "[data-notebook] .jp-mod-outputsScrolled .jp-Cell-outputArea:has(.kl-live){max-height:none!important}"
     ".kl-live .widget-html-content{width:100%;min-width:0}"
     ".kl-live .kl-page{color:var(--jp-content-font-color1)}"
     ".kl-live .widget-tab-contents{padding:8px 12px!important}"

@@ -94,10 +94,14 @@ def _time(milliseconds: float) -> Words:
     return Words(duration(milliseconds, is_rough=True))
 
 
+def _total(launch: LaunchEstimate) -> Words:
+    return Words(duration(launch.latency_ms, True), aside=f"in {launch.count:,} launches" if launch.count > 1 else "")
+
+
 def _table(launches: Mapping[str, LaunchEstimate]) -> Table:
     columns = list(launches.values())
     rows = [
-        [Words("estimate"), *(_time(each.latency_ms) for each in columns)],
+        [Words("estimate"), *map(_total, columns)],
         [Words("limiter"), *(Words(f"{each.limiter}: {_IN_WORDS.get(each.limiter, '')}") for each in columns)],
     ]
 
@@ -119,10 +123,11 @@ def _table(launches: Mapping[str, LaunchEstimate]) -> Table:
 def _shape(launch: LaunchEstimate) -> dict[str, Words]:
     if not launch.grid or not launch.block:
         return {}
+    limiter = launch.occupancy_limiter if launch.occupancy != 1 else ""
     return ({"configuration": Words(launch.configuration)} if launch.configuration else {}) | {
         "grid": Words(f"{_product(launch.grid)} blocks of {_product(launch.block)} threads"),
         "resources": Words(f"{launch.registers} registers, {describe_bytes(launch.shared_bytes or 0)} shared"),
-        "occupancy": Words(percent(launch.occupancy or 0), aside=f"limited by {launch.occupancy_limiter}"),
+        "occupancy": Words(percent(launch.occupancy or 0), aside=f"limited by {limiter}" if limiter else ""),
         "waves": Words(two_digits(max(launch.waves or 0, 0.01))),
     }
 

@@ -179,8 +179,8 @@ class ResultsWidget(Controls):
 
     def _draw(self) -> None:
         if not self._grid.is_tuned:
-            # A failure's workload may have no times to rank.
-            has_times = any(entry.timed for entry in self._grid.by_workload[self._workload.value].values())
+            # The workload on which a kernel fails may be a poor one to rank the others on.
+            has_times = self._grid.by_workload[self._workload.value][self._kernel.value].timed
             label = self._workload.value if has_times else self._grid.largest
             self._table.value = render_html(ranking.ranking(self._grid, label))
         self._draw_tab()

@@ -153,12 +153,12 @@ def test_ten_kernels_fit_900_pixels_in_every_tab(lab):
     for tab, words in {
         "Performance": "on the H100, estimated",
         "CPU times": "Time on the CPU",
-        "Why": "limiter",
+        "Why": "share of the time",
     }.items():
         output.get_by_role("tab", name=tab).click()
-        expect(visible(output.get_by_role("tabpanel", name=tab), words).first).to_be_visible()
+        expect(visible(output, words).first).to_be_visible()
         assert output.evaluate(overflowing) == 0, tab
     output.get_by_label("Beside").select_option("adds_in_8_steps")
-    expect(visible(output, "whole call")).to_have_count(1)
+    expect(visible(output, "in 9 launches")).to_have_count(1)
     output.get_by_label("Workload").select_option("✓ N=64")
     expect(visible(output, "Ranked on N=64.")).to_have_count(1)

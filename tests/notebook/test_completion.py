@@ -72,7 +72,7 @@ def offered(notebook, text):
         ("%definition some/", ["some/real.safetensors"]),
         ("%definition matmul K=4 ", ["M=", "N="]),
         ("%%definition s", ["sum_up"]),
-        ("%%definition p --", ["--atol", "--rtol", "--inputs", "--mesh"]),
+        ("%%definition p --", ["--atol", "--rtol", "--inputs", "--mesh", "--full-size"]),
         ("%%definition p --inputs some/r", ["some/real.safetensors"]),
         (f"%%definition p N=4 |{REFERENCE}", ["M=", "V=", "K=", "eps="]),
         ('%%definition p |\ndef run(x: "bf16[N]", scale: "fp32", mode: str): ...', ["N=", "scale="]),

@@ -13,7 +13,7 @@ LAUNCH_SECONDS = 2e-6
 DRAM_SHARE = 0.9
 """Of the published bandwidth, as a copy reaches it."""
 _POWER, _POWER_IF_PIPELINED = 2, 4
-"""Resources overlap imperfectly, so their demands add up as a norm. These two are fitted."""
+"""Resources overlap imperfectly, so their demands add up as a norm. The first is fitted."""
 _DISPATCH_CYCLES, _ATOMIC_CYCLES = 118, 2
 
 PIPES = (Unit.ISSUE, Unit.FLOAT32, Unit.FLOAT64, Unit.INTEGER, Unit.SPECIAL, Unit.TENSOR)

@@ -215,7 +215,8 @@ class Leaderboard(Displayed):
         """Speed-ups over the median time of each problem's baseline, so that its noise cannot reorder solutions."""
         speedups = {standing: standing.speedup for standing in self._standings.values() if standing.speedup}
         if self._goes_by_estimates():
-            return {standing: standing.estimated_speedup or 0 for standing in speedups}
+            # The CPU's times only break ties.
+            return {each: (each.estimated_speedup or 0) * speedup**1e-6 for each, speedup in speedups.items()}
         if len(self._hardware) > 1:  # times on different devices do not compare
             return speedups
         times = defaultdict(list)
