@@ -6,10 +6,13 @@ import statistics
 import torch
 
 import kernellab as kl
-from kernellab.spec.trace import Performance
+from kernellab.spec.settings import Settings
+from kernellab.spec.trace import Environment, Performance
+from kernellab.tools.counters import aimed
 from kernellab.views.blocks import duration
 
-from .tables import print_table
+from .cases import Case
+from .tables import print_table, print_target
 
 TRIALS, REPEATS = 100, 30
 WAIT_MS = 0.2
@@ -32,6 +35,14 @@ def run(x: "float32[M, N]", trial: int = 0) -> "float32[M, N]":
     return out
 """
 SHAPE = 8192, 2048
+ROWS, PRODUCT = ("M=8192 N=4096", "x[M,N] w[N]", "[M,N]"), ("M=4096 K=4096 N=4096", "a[M,K] b[K,N]", "[M,N]", "a @ b")
+AT_FULL_SIZE = [
+    *((Case(f"add.{suffix}", "N=67108864", "x[N] y[N]", "[N]", "x + y"), "float32") for suffix in ("cu", "py")),
+    *((Case(f"rmsnorm.{suffix}", *ROWS, "F.rms_norm(x, w.shape, w, 1e-6)"), "bfloat16") for suffix in ("cu", "py")),
+    (Case("softmax.py", ROWS[0], "x[M,N]", "[M,N]", "x.softmax(-1)"), "float32"),
+    *((Case(name, *PRODUCT), "float32") for name in ("matmul.cu", "matmul_registers.cu")),
+    *((Case(name, *PRODUCT), "float16") for name in ("matmul_mma.cu", "matmul.py")),
+]
 ADD_SIZES = 2**10, 2**20, 2**23, 2**26
 
 
@@ -41,6 +52,8 @@ def main() -> None:
         return
     _trust()
     _against_other_clocks()
+    _against_nsight()
+    _against_the_estimate()
 
 
 def _trust() -> None:
@@ -72,6 +85,38 @@ def _against_other_clocks() -> None:
         tritons = do_bench(lambda x=x, y=y: x + y, return_mode="median")
         rows.append([f"{size:,}", *map(duration, (ours.latency_ms, tritons, _profiled_add(x, y)))])
     print_table("x + y with a cold cache", ["elements", "kernellab", "do_bench", "the kernel alone, by CUPTI"], rows)
+
+
+def _against_nsight() -> None:
+    """The kernel waits by the GPU's own timer, so it takes as long under ncu."""
+    zeros = kl.definition('def run(x: "float32[N]") -> "float32[N]": return x * 0', "N=16")
+    short = kl.kernel(BUSY_WAIT.replace(str(round(WAIT_MS * 1e6)), "4000"), zeros)
+    result = kl.bench(short, device="cuda", counters=True).traces[0].evaluation
+    if not result.counters:
+        print("\nThe comparison with Nsight Compute is left out.", *result.notes, result.message)
+        return
+    ours, theirs = result.performance.latency_ms, result.counters[0].latency_ms
+    print_table("A kernel of about 5 µs", [result.performance.timer, "ncu"], [[duration(ours), duration(theirs)]])
+    print_target("Its time over Nsight Compute's", ours / theirs, "within 3%", abs(ours / theirs - 1) <= 0.03)
+
+
+def _against_the_estimate() -> None:
+    if not (target := aimed(Settings(), Environment(hardware=torch.cuda.get_device_name())).target):
+        print("\nThe estimate is left out: this GPU is no known target.")
+        return
+    rows = []
+    for case, dtype in AT_FULL_SIZE:
+        results = kl.bench(kl.load_kernel(case.file, case.problem(dtype)), device="cuda", target=target)
+        if not results.passed:
+            raise SystemExit(repr(results))
+        (row,) = results.records()
+        rows.append([f"{case.kernel} {dtype} {case.axes}"])
+        for measured, estimated in (("latency_ms", "estimate_ms"), ("baseline_latency_ms", "estimate_baseline_ms")):
+            rows[-1] += [
+                duration(row[measured]),
+                f"{row[estimated] / row[measured] - 1:+.0%}" if row[estimated] else "",
+            ]
+    print_table("The estimate's error", ["kernel", "measured", "error", "torch eager", "error"], rows)
 
 
 def _timed(kernel: kl.Kernel, axes: dict[str, list[int]] | None = None) -> list[Performance]:

@@ -7,6 +7,7 @@ HOOKS = {
     "show": "views.show",
     # Where an argument or a result needs a tool.
     "ClusterRunner": "tools.batch.runner:ClusterRunner",
+    "counters": "tools.counters",
     "device_mesh": "tools.shard.ranks:device_mesh",
     "export": "tools.formats.export:export",
     "PipelineSubject": "tools.pipeline.timing:PipelineSubject",

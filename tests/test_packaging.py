@@ -42,16 +42,17 @@ print(kl.__file__, kl.bench(kernel).passed, kernellab.notebook.server.copy_tutor
     assert done.stdout == f"{unpacked}/kernellab/__init__.py True copy/01_first_kernel.ipynb\n", done.stderr
 
 
-@pytest.mark.parametrize(("platform", "machine", "wanted"), [("linux", "x86_64", True), ("darwin", "arm64", False)])
-def test_requirements_accept_an_installed_torch_and_ask_for_triton_only_where_it_exists(
-    unpacked, platform, machine, wanted
-):
+@pytest.mark.parametrize(
+    ("platform", "machine", "extra", "wanted"),
+    [("linux", "x86_64", "", False), ("linux", "x86_64", "cuda", True), ("darwin", "arm64", "cuda", False)],
+)
+def test_requirements_accept_an_installed_torch_and_leave_its_triton_alone(unpacked, platform, machine, extra, wanted):
     from importlib.metadata import distributions
 
     from packaging.requirements import Requirement
 
     (distribution,) = distributions(path=[str(unpacked)])
-    system = {"sys_platform": platform, "platform_machine": machine, "extra": ""}
+    system = {"sys_platform": platform, "platform_machine": machine, "extra": extra}
     needs = {
         r.name: r.specifier
         for r in map(Requirement, distribution.requires)

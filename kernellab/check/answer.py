@@ -21,6 +21,7 @@ from .compare import is_all_nan, same_bits
 _PRODUCT = re.compile(
     r"matmul|mm$|^linear$|^bilinear$|einsum|tensordot|^conv(\dd|_|olution)|attention|^(lstm|gru|rnn_)"
 )
+_CUDNN = re.compile(r"^conv(\dd|_|olution)|^(lstm|gru|rnn_)")
 _CHOICE = re.compile(r"topk|sort|^argm|kthvalue|median|round|floor|ceil|trunc")
 _DRAW = re.compile(r"dropout|bernoulli|multinomial|^rand|poisson|exponential|gumbel|rrelu")
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
@@ -76,7 +77,7 @@ class Answer:
         before = _random_state(device)
         with Spy() as self.spy:
             returned = reference(arguments)
-        self.has_products = self.spy.saw_product
+        self.has_products, self.uses_cudnn = self.spy.saw_product, self.spy.saw(_CUDNN)
         outputs = named_outputs(definition, returned, device)
         self._require_definitions_outputs(outputs, definition.resolve_axes(axes))
         borrowed = {value.untyped_storage().data_ptr() for value in arguments if isinstance(value, torch.Tensor)}

@@ -253,6 +253,18 @@ def _switches() -> Iterator[_Switch]:
     yield lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal
 
 
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """By default torch lets cuDNN round float32 to TF32."""
+    if is_allowed := _try(lambda: torch.backends.cudnn.allow_tf32):
+        torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        if is_allowed:
+            torch.backends.cudnn.allow_tf32 = True
+
+
 class TorchSwitches:
     def __init__(self) -> None:
         """What holds now is kernellab's, and what everyone else starts from."""

@@ -26,7 +26,8 @@ _CUDA = "// launch: grid=1, block=1\n__global__ void fill(float* out) { *out = 1
 def report() -> str:
     import torch
 
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.cuda.get_device_name(index) for index in range(count)]
     parts: dict[str, Callable[[], str]] = {
         "torch": lambda: f"{torch.__version__}, on {host.cpu_name()}",
         "GPU": lambda: ", ".join(gpus) or _no_gpu(torch.version.cuda),
@@ -53,6 +54,10 @@ def report() -> str:
 
 
 def _no_gpu(cuda_version: str | None) -> str:
+    from ..device import unusable_gpu
+
+    if reason := unusable_gpu():
+        raise Unsupported(f"{reason} Until then, kernels run on the CPU.")
     why = "torch sees none. If there is one, check nvidia-smi" if cuda_version else "this torch is built without CUDA"
     raise Unsupported(f"{why}. Kernels run on the CPU.")
 
@@ -79,9 +84,7 @@ def _try_nvrtc() -> str:
     try:
         nvrtc.build(Program({"probe.cu": _HEADERS + _CUDA}, "probe.cu"), ["fill"], _ARCHITECTURE)
     except (CompileError, Unsupported):
-        raise Unsupported(
-            f"{version} is there, but not all of CUDA's headers. To get them: {toolkit.INSTALL}"
-        ) from None
+        raise Unsupported(f"{version} is there, but not all of CUDA's headers. {toolkit.how_to_get_nvcc()}") from None
     return version
 
 

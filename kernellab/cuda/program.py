@@ -21,8 +21,8 @@ from .source import blank, includes
 UNIT_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 SIGNATURE_HEADER = Path(__file__).with_name("signature.h")
 
-# SOL-ExecBench's defaults, for a solution that states no options.
-_DEFAULT_OPTIONS = {"cuda_cflags": ["-O3", "--use_fast_math"], "cflags": [], "ld_flags": ["-lcuda"]}
+# SOL-ExecBench's schema also has --use_fast_math, but its builds leave that out unless a solution asks.
+_DEFAULT_OPTIONS = {"cuda_cflags": ["-O3"], "cflags": [], "ld_flags": ["-lcuda"]}
 _LONG_OPTIONS = {"--define-macro": "-D", "--undefine-macro": "-U", "--include-path": "-I"}
 
 

@@ -1,6 +1,7 @@
 """Finding NVIDIA's compilers and headers, in pip's packages or in an installed CUDA toolkit."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -34,7 +35,17 @@ def find_nvcc() -> Nvcc:
     for path in filter(None, paths):
         if version := _nvcc_version(str(path)):
             return Nvcc(Path(path).resolve(), version)
-    raise Unsupported(f"CUDA with host code is built by nvcc, which is not installed. To get it: {INSTALL}")
+    raise Unsupported(f"CUDA with host code is built by nvcc, which is not installed. {how_to_get_nvcc()}")
+
+
+def how_to_get_nvcc() -> str:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        version = importlib.metadata.version("nvidia-cuda-runtime-cu12").rpartition(".")[0]
+        return (
+            "This torch is for CUDA 12, for which pip has no nvcc. Install a torch for CUDA 13, or NVIDIA's toolkit, "
+            f"as with `conda install -c conda-forge cuda-nvcc={version}`."
+        )
+    return f"To get it: {INSTALL}"
 
 
 def has_nvcc() -> bool:

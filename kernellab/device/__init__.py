@@ -24,9 +24,21 @@ def open_device(name: str | None = None) -> Device:
     if parts is None:
         raise BadInput(f"unknown device {name!r}: use cpu or cuda:N")
     index, count = int(parts[1] or 0), torch.cuda.device_count()
+    if count and not torch.cuda.is_available():
+        raise BadInput(f"{unusable_gpu()} Try --device cpu.")
     if index >= count:
         raise BadInput(f"there is no device {name}: torch sees {plural(count, 'GPU')} here. Try --device cpu.")
     return _gpu_device(index)
+
+
+def unusable_gpu() -> str:
+    """Why there is none, if the machine has one. NVML counts GPUs that CUDA cannot start."""
+    if not torch.cuda.device_count() or torch.cuda.is_available():
+        return ""
+    return (
+        f"This machine has a GPU, but torch cannot start CUDA {torch.version.cuda} on it. Most likely its driver is "
+        "too old. Update that, or install a torch for the CUDA version that nvidia-smi shows."
+    )
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import platform
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -25,9 +26,30 @@ class Reading(NamedTuple):
 Stopwatch = Callable[[Callable[[], Any]], Reading]
 
 
+class Span(NamedTuple):
+    """From the start of a call's first work on a GPU to the end of its last, over all streams."""
+
+    milliseconds: float
+    launches: list[tuple[str, float]]
+    is_awaited: bool
+    """Whether the current stream waited for all of it."""
+
+
+@dataclass
+class Timeline:
+    """Of the calls that stopwatches have timed while it was open. The last two fields are filled as it closes."""
+
+    by_events: list[float | None] = field(default_factory=list)
+    """None where the host was too slow."""
+    spans: list[Span | None] = field(default_factory=list)
+    trouble: str = ""
+
+
 class Device(ABC):
     torch_device: torch.device
     default_cache: Literal["warm", "cold"]
+    timer: str
+    """What its stopwatches read."""
     overhead_ms: float
     """About the time of a launch that does nothing."""
     emulates = False
@@ -55,8 +77,19 @@ class Device(ABC):
         """The size of its largest cache."""
 
     @abstractmethod
-    def stopwatch(self, cache: str) -> Stopwatch:
-        """A timer for repeated calls of one callable, with a "warm" or a "cold" cache."""
+    def stopwatch(self, cache: str, align: Callable[[], object] = lambda: None) -> Stopwatch:
+        """A timer for repeated calls of one callable, with a "warm" or a "cold" cache.
+
+        `align` is the last thing before each call, so that several processes can start together.
+        """
+
+    def timeline(self) -> AbstractContextManager[Timeline | None]:
+        """A finer record of what the stopwatches that are made in here time, if one can be had."""
+        return nullcontext()
+
+    def delay(self, inputs: Iterable[torch.Tensor]) -> None:
+        """Let their values arrive late, as they do when the work before a call is still running."""
+        return
 
     @abstractmethod
     def monitor(self) -> Callable[[], Iterable[str]]:

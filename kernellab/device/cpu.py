@@ -28,6 +28,7 @@ _OpenMpTask = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 class CpuDevice(Device):
     torch_device = torch.device("cpu")
     default_cache = "warm"
+    timer = "wall clock"
     overhead_ms = 0.005
     _owns_allocator = False
     emulates = True
@@ -41,17 +42,18 @@ class CpuDevice(Device):
     def cache_bytes(self) -> int:
         return host.largest_cache_bytes()
 
-    def stopwatch(self, cache: str) -> Stopwatch:
-        if cache == "warm":
-            return _time
+    def stopwatch(self, cache: str, align: Callable[[], object] = lambda: None) -> Stopwatch:
+        buffer = self.eviction_buffer() if cache == "cold" else None
 
-        buffer = self.eviction_buffer()
+        def time(call: Callable[[], Any]) -> Reading:
+            if buffer is not None:
+                buffer.add_(1)  # a plain fill could go around the cache
+            align()
+            start = perf_counter_ns()
+            result = call()
+            return Reading((perf_counter_ns() - start) / 1e6, result)
 
-        def time_cold(call: Callable[[], Any]) -> Reading:
-            buffer.add_(1)  # a plain fill could go around the cache
-            return _time(call)
-
-        return time_cold
+        return time
 
     def monitor(self) -> Callable[[], Iterable[str]]:
         began, throttled, waited = perf_counter_ns(), host.throttled_seconds(), host.seconds_waiting_for_core()
@@ -199,9 +201,3 @@ def _on_each_thread(library: ctypes.CDLL, count: int, action: Callable[[int], No
             action(library.omp_get_thread_num())
 
     library.GOMP_parallel(_OpenMpTask(task), None, count, 0)
-
-
-def _time(call: Callable[[], Any]) -> Reading:
-    start = perf_counter_ns()
-    result = call()
-    return Reading((perf_counter_ns() - start) / 1e6, result)

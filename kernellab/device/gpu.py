@@ -1,4 +1,4 @@
-"""An NVIDIA GPU: times from events, and what else is going on with it."""
+"""An NVIDIA GPU: its clocks, its streams, and what else is going on with it."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -6,36 +6,40 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from .. import host
-from ..compat import gpu_sleep
+from ..compat import gpu_sleep, is_profiling
 from ..cuda.backend import Backend
 from ..cuda.driver import Gpu, GpuBackend
+from ..errors import Unsupported
 from ..spec.trace import Environment
-from .base import Device, Reading, Stopwatch
-
-# In clock cycles: about 0.1 ms and 15 ms.
-FIRST_SLEEP, LONGEST_SLEEP = 200_000, 25_600_000
+from .base import Device, Stopwatch, Timeline
+from .gpu_clock import LONGEST_SLEEP, NO_RECORD, EventStopwatch, recording
 
 _gpu = cache(Gpu)
 
 
 class CudaDevice(Device):
     default_cache = "cold"
+    timer = "events"
     overhead_ms = 0.003
 
     def __init__(self, index: int) -> None:
         super().__init__()
         self.torch_device = torch.device("cuda", index)
+        self._timeline: Timeline | None = None
+        self._has_cupti = not torch.version.hip
 
     def hardware(self) -> str:
         return torch.cuda.get_device_name(self.torch_device)
 
     def environment(self) -> Environment:
         environment = super().environment()
-        return environment.model_copy(update={"libs": {**environment.libs, "cuda": str(torch.version.cuda)}})
+        own = {"hip": torch.version.hip} if torch.version.hip else {"cuda": str(torch.version.cuda)}
+        return environment.model_copy(update={"libs": environment.libs | own})
 
     def available_memory(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]
@@ -43,8 +47,21 @@ class CudaDevice(Device):
     def cache_bytes(self) -> int:
         return int(torch.cuda.get_device_properties(self.torch_device).L2_cache_size)
 
-    def stopwatch(self, cache: str) -> Stopwatch:
-        return _EventStopwatch(self.eviction_buffer().zero_ if cache == "cold" else lambda: None)
+    def stopwatch(self, cache: str, align: Callable[[], object] = lambda: None) -> Stopwatch:
+        return EventStopwatch(self.eviction_buffer().zero_ if cache == "cold" else lambda: None, align, self._timeline)
+
+    @contextmanager
+    def timeline(self) -> Iterator[Timeline | None]:
+        if not self._has_cupti or is_profiling():  # CUPTI has one subscriber
+            yield None
+            return
+        self._timeline = timeline = Timeline()
+        try:
+            with recording(timeline):
+                yield timeline
+        finally:
+            self._timeline = None
+        self._has_cupti = timeline.trouble != NO_RECORD
 
     def monitor(self) -> Callable[[], Iterable[str]]:
         return lambda: disturbances(str(torch.cuda.get_device_properties(self.torch_device).uuid))
@@ -56,21 +73,36 @@ class CudaDevice(Device):
     def checked_call(self) -> Iterator[None]:
         """Hold back work on other streams, so that any which the current one does not wait for is plainly late.
 
-        `with torch.cuda.stream(…)` switches by `set_stream`.
+        `with torch.cuda.stream(…)` switches by `set_stream`, and `with stream` by a method of its base class.
         """
-        set_stream, delayed = torch.cuda.set_stream, {torch.cuda.current_stream()}
+        delayed = {torch.cuda.current_stream()}
 
-        def set_and_delay(stream: Any) -> None:
-            set_stream(stream)
-            if stream is not None and stream not in delayed and not torch.cuda.is_current_stream_capturing():
-                delayed.add(stream)
-                gpu_sleep(4 * LONGEST_SLEEP)
+        def delaying(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            def switch_and_delay(stream: Any) -> Any:
+                returned = switch(stream)
+                if stream is not None and stream not in delayed and not torch.cuda.is_current_stream_capturing():
+                    delayed.add(stream)
+                    gpu_sleep(4 * LONGEST_SLEEP)
+                return returned
 
-        torch.cuda.set_stream = set_and_delay
-        try:
+            return switch_and_delay
+
+        with (
+            mock.patch.object(torch.cuda, "set_stream", delaying(torch.cuda.set_stream)),
+            mock.patch.object(torch.cuda.Stream, "__enter__", delaying(torch.cuda.Stream.__enter__)),
+        ):
             yield
-        finally:
-            torch.cuda.set_stream = set_stream
+
+    def delay(self, inputs: Iterable[torch.Tensor]) -> None:
+        """Until then they hold NaN. Integers are left alone, as a wrong index would ruin the context."""
+        floats = [x.detach() for x in inputs if x.is_floating_point() and x.element_size() > 1 and x.is_contiguous()]
+        values = [tensor.clone() for tensor in floats]
+        for tensor in floats:
+            tensor.fill_(torch.nan)
+        self.synchronize()
+        gpu_sleep(2 * LONGEST_SLEEP)
+        for tensor, value in zip(floats, values, strict=True):
+            tensor.copy_(value)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
@@ -86,6 +118,9 @@ class CudaDevice(Device):
         return nullcontext()
 
     def cuda_backend(self) -> Backend:
+        if torch.version.hip:
+            raise Unsupported("CUDA needs an NVIDIA GPU, and this torch is for ROCm. `--device cpu` checks it.")
+
         def stream() -> int:
             return torch.cuda.current_stream(self.torch_device).cuda_stream
 
@@ -115,32 +150,6 @@ class CudaDevice(Device):
             current.wait_stream(default)
 
 
-class _EventStopwatch:
-    """Events count the host's delay whenever the queue runs dry, which would inflate short kernels.
-
-    So the GPU first sleeps, while the host queues the start, the call and the end. If the start has fired by then,
-    the sleep was too short and is doubled. A callable that synchronises outlasts any sleep, hence the bound.
-    """
-
-    def __init__(self, flush_cache: Callable[[], object]) -> None:
-        self._flush_cache = flush_cache
-        self._sleep = FIRST_SLEEP
-
-    def __call__(self, call: Callable[[], Any]) -> Reading:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self._flush_cache()
-        gpu_sleep(self._sleep)
-        start.record()
-        result = call()
-        end.record()
-        ran_dry = start.query()
-        torch.cuda.synchronize()
-        if ran_dry and self._sleep < LONGEST_SLEEP:
-            self._sleep *= 2
-            return Reading(None, result)
-        return Reading(start.elapsed_time(end), result, includes_host_time=ran_dry)
-
-
 # What else is going on with a GPU. It only reads: a GPU's clocks are its owner's to set.
 
 _THROTTLES = {0x4: "its power cap", 0x8: "a hardware limit", 0x20: "heat", 0x40: "heat", 0x80: "its power supply"}
@@ -149,14 +158,14 @@ _OWN_CONTEXTS = 3  # the notebook's, this worker's, and a spare worker's
 
 def disturbances(uuid: str) -> Iterator[str]:
     with suppress(Exception):  # NVML may be missing, or may not answer in a container
-        nvml = _nvml()
-        nvml.init_v2()
-        device = nvml.device_get_handle_by_uuid(uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
-        reasons = nvml.device_get_current_clocks_event_reasons(device)
+        import pynvml
+
+        pynvml.nvmlInit()
+        device = pynvml.nvmlDeviceGetHandleByUUID(uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
+        reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(device)
         if causes := dict.fromkeys(cause for bit, cause in _THROTTLES.items() if reasons & bit):
             yield f"The GPU was throttled by {' and '.join(causes)}. Let it cool, or ask its owner to fix its clocks."
-        processes = nvml.device_get_compute_running_processes_v3(device)
-        if _has_other_processes([int(processes[at].pid) for at in range(len(processes))]):
+        if _has_other_processes([process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(device)]):
             yield "Another process is on this GPU, and may have slowed the run. See nvidia-smi, or change --device."
 
 
@@ -171,9 +180,3 @@ def _parent(pid: int) -> int | None:
     with suppress(OSError):
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return None
-
-
-def _nvml() -> Any:
-    from cuda.bindings import nvml
-
-    return nvml

@@ -28,6 +28,11 @@ _RESOURCES = {
     "threads": ("threads in a block", "Use fewer num_warps, or a lower maxnreg."),
 }
 _NO_CPU_VERSION = re.compile(r"Could not run '(.+?)' with arguments from the 'CPU' backend")
+# As Triton, ptxas and torch say it.
+_NO_HARDWARE = re.compile(
+    r"type \w+ not supported in this architecture|only supported on CUDA devices with compute capability"
+    r"|(e4m3|e5m2|e2m1|bf16).*(requires \.target|not supported on \.target)"
+)
 _MAX_MESSAGE = 2000
 
 
@@ -44,7 +49,11 @@ def translate(error: BaseException) -> KernelLabError | None:
     if type(error).__module__ == "triton.runtime.errors" and (refusal := _refusal(error)):
         return refusal
     if isinstance(error, ModuleNotFoundError) and (library := (error.name or "").partition(".")[0]) in _GPU_LIBRARIES:
-        advice = " It exists only for Linux; PyTorch kernels work everywhere." if error.name == "triton" else ""
+        advice = (
+            " On Linux, `pip install triton` gets it. PyTorch kernels work everywhere."
+            if error.name == "triton"
+            else ""
+        )
         return Unsupported(f"This needs {error.name or library}, which is not installed.{advice}\n{_lines_of(error)}")
     if isinstance(error, NotImplementedError) and (missing := _NO_CPU_VERSION.match(str(error))):
         return Unsupported(f"torch has no CPU version of {missing[1]}.\n{_lines_of(error)}")
@@ -84,6 +93,10 @@ def errors_in_users_terms() -> Iterator[None]:
         known = len(notes)  # a caller may add more
         vars(error).setdefault("_render_traceback_", lambda: [shown, *notes[known:]])
         raise
+
+
+def lacks_hardware(message: str) -> bool:
+    return bool(_NO_HARDWARE.search(message))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -104,6 +104,9 @@ def bench(
             runner = stack.enter_context(closing(open_runner(on, alike=True)))
             stack.callback(lambda: results.notes.extend(runner.notes()))
             (machine,) = runner.machines(recipe.settings.device)
+            results.notes += filter(None, [machine.note])
+            if recipe.settings.counters:
+                whole["settings"] = hooks.counters.aimed(recipe.settings, machine.environment)
             workloads = _workloads_for(machine, problem, recipe.settings, results.notes)
             results._input_files = input_files(workloads, problem.blob_roots)
             results.planned = len(workloads) * len(recipe.solutions)

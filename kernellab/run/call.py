@@ -46,7 +46,9 @@ def _time(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
         disturbances = device.monitor()
         (samples,) = sample(device, call, settings)
     notes = [*disturbances(), *cautions("the call", samples, device.overhead_ms)]
-    return Timing(samples.milliseconds, device.environment(), notes, settings.cache or device.default_cache)
+    return Timing(
+        samples.milliseconds, device.environment(), notes, settings.cache or device.default_cache, samples.timer
+    )
 
 
 class _Call(Subjects):

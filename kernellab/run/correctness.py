@@ -26,6 +26,7 @@ from ..lang.python import compiles
 from ..spec.definition import check_constraints
 from ..spec.trace import AppliedTolerance, Correctness, Finding, Status, Traffic
 from ..spec.workload import Tolerance
+from ..tensors import tensors_of
 from ..worker.harness import Harness
 from ..worker.messages import LATER_CALLS, Role, Stage
 from .job import Job
@@ -39,6 +40,10 @@ _IGNORED_RETURN = (
 _WRONG_FIRST_CALL = (
     "Its first call is wrong, and later ones are right. If it autotunes, each trial adds to the last: name what it "
     "updates in restore_value or reset_to_zero. If it captures a graph, replay that before returning."
+)
+_DOES_NOT_WAIT = (
+    "It is wrong when the current stream is still writing its inputs. If it works on another stream, make that wait "
+    "first, as with side.wait_stream(torch.cuda.current_stream())."
 )
 _REMEMBERED = (
     "It returned an earlier call's {} without computing it again. Is a result cached? That would be timed as a "
@@ -58,6 +63,7 @@ class Usual:
     atols: dict[str, float]
     has_products: bool
     is_random: bool
+    uses_cudnn: bool
 
 
 class CorrectnessCheck:
@@ -161,7 +167,7 @@ class CorrectnessCheck:
         judge = Judge(answer, job.workload.tolerance, job.settings.rules, takes_looser, other_inputs, own_check)
         if self._usual is None or not self._usual.atols:
             atols = {name: judge.allowance(name, Tolerance()).atol for name in answer.expected}
-            self._usual = Usual(atols, answer.has_products, answer.is_random)
+            self._usual = Usual(atols, answer.has_products, answer.is_random, answer.uses_cudnn)
         return judge
 
     def prepare(
@@ -283,6 +289,10 @@ class CorrectnessCheck:
             message = f"{differing[0]} differs between identical runs, and is right each time. Atomics can do that."
             self.findings.append(Finding(kind="nondeterminism", message=message))
         self._spoil(call, again)
+        if self.is_strict and not self.harness.device.emulates:
+            call = self.prepare(self.kernel)
+            self.harness.device.delay(tensors_of(call.inputs))
+            self.require_right(judge, self._run(call, is_first=True), _DOES_NOT_WAIT)
 
     def _noting_autotuners(self) -> AbstractContextManager[Any]:
         if not host.has_triton():

@@ -12,7 +12,7 @@ from ..cuda.gpus import DEFAULT_TARGET, target_named
 from ..errors import BadInput
 from ..spec.base import Model
 from ..spec.definition import Definition
-from ..spec.estimate import Estimate
+from ..spec.estimate import Estimate, LaunchEstimate
 from ..spec.inputs import InputFile, sha256_of
 from ..spec.problem import describe_axes
 from ..spec.settings import Settings
@@ -112,6 +112,7 @@ class Attempt(BaseModel):
     cost: Cost | None = None
     ceiling: Ceiling | None = None
     estimate: Estimate | None = None
+    counters: list[LaunchEstimate] | None = None
 
     @classmethod
     def of_fault(cls, fault: Fault, **seen: object) -> Self:
@@ -155,6 +156,7 @@ def trace_of(job: Job, environment: Environment, attempt: Attempt) -> Trace:
         cost=scrubbed(cost, folders),
         target=bound_on(settings.target, cost) if cost else None,
         estimate=attempt.estimate,
+        counters=attempt.counters,
     )
     solution = job.solution
     return Trace(

@@ -274,6 +274,7 @@ class Timing(Displayed):
     environment: Environment
     notes: list[str] = field(default_factory=list)
     cache: str = "warm"
+    timer: str | None = None
 
     @property
     def interval_ms(self) -> Interval | None:
@@ -293,7 +294,7 @@ EXPORTING = "KERNELLAB_EXPORTING"
 """The notebook's path, in the environment of a kernel that runs it for its report."""
 
 _BULKY: Any = {"performance": {"samples_ms", "baseline_samples_ms"}, "mismatches": True, "accesses": True}
-_BULKY |= dict.fromkeys(["cost", "speed_of_light", "target", "traffic"], True) | {"estimate": {"launches"}}
+_BULKY |= dict.fromkeys(["cost", "speed_of_light", "target", "traffic", "counters"], True) | {"estimate": {"launches"}}
 _MOST_SAMPLES = 12_000
 _DIGITS = 4
 

@@ -172,7 +172,16 @@ class _Series:
                 counted = counted or count(self.worker, here.only(solution), allocates=True)
                 attempt.cost, attempt.ceiling = counted
                 self._add_estimate(here.timed_as(solution, attempt.outcome), attempt)
+            if attempt.passed and job.settings.counters:
+                self._add_counters(here.only(solution), attempt)
             yield trace_of(job.only(solution), self.worker.machine.environment, attempt)
+
+    def _add_counters(self, job: Job, attempt: Attempt) -> None:
+        try:
+            with running(lambda: f"ncu on {job.describe()}"):
+                attempt.counters = self.worker.call(hooks.counters.measure, job)
+        except WorkerError as error:
+            attempt.outcome.notes.append(f"There are no counters. {error.fault.message}")
 
     def _add_estimate(self, job: Job, attempt: Attempt) -> None:
         if job.is_sampled_beside(self.worker.machine.environment.device) and not _listener.get()[1]:

@@ -4,20 +4,22 @@ import gc
 import math
 import random
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from ..check.guards import require_plain
+from ..check.guards import exact_convolutions, require_plain
 from ..check.judge import Judge
-from ..device.base import Device, Stopwatch
+from ..device.base import Device, Span, Stopwatch, Timeline
+from ..errors import RewardHack, clipped
 from ..spec.settings import Settings
-from ..spec.trace import Performance
+from ..spec.trace import Breakdown, Part, Performance
 from ..worker.messages import Activity, Role
 from .correctness import CorrectnessCheck
-from .intervals import NOISE_NOTE, Speedup, median_interval, overlap, paired_ratios, relative_width
+from .intervals import NOISE_NOTE, Speedup, median_figures, median_interval, overlap, paired_ratios, relative_width
 from .subject import Call, Subject
 
 MIN_SAMPLES, MIN_TO_STOP_EARLY, MAX_SAMPLES = 6, 20, 400
@@ -33,6 +35,8 @@ class Subjects:
     count = 1
     goes_first: int | None = None
     """`begin_round` may name the subject that has to."""
+    is_one_call = True
+    """Whether each reading is that of one stopwatch in this process, so that a timeline can refine it."""
 
     def prepare(self, subject: int) -> Callable[[], Any]:
         """Set up fresh arguments, and return the call to time."""
@@ -51,6 +55,19 @@ class Subjects:
 class Samples:
     milliseconds: list[float] = field(default_factory=list)
     includes_host_time: bool = False
+    timer: str = ""
+    trouble: str = ""
+    """Why the timer is not the finer one."""
+    places: list[int] = field(default_factory=list)
+    """On the timeline, if there is one."""
+    spans: list[Span] = field(default_factory=list)
+
+    def refine(self, timeline: Timeline) -> None:
+        """A span would leave out the host's part of a call that waits for it, so that keeps the time by events."""
+        for at, place in enumerate(self.places):
+            if (span := timeline.spans[place]) and timeline.by_events[place] is not None:
+                self.milliseconds[at], self.timer = span.milliseconds, "cupti"
+            self.spans += filter(None, [span])
 
     @property
     def median(self) -> float:
@@ -59,25 +76,39 @@ class Samples:
 
 def sample(device: Device, subjects: Subjects, settings: Settings, limit: float = math.inf) -> list[Samples]:
     """Equally many for each subject. It settles for fewer than MIN_SAMPLES to stay within `limit` seconds."""
-    sampler = _Sampler(device, subjects, settings, limit)
     with device.steady(), _no_collections():
-        sampler.warm_up()
-        sampler.collect()
-    return sampler.taken
+        with device.timeline() if subjects.is_one_call else nullcontext() as timeline:
+            taken = _Sampler(device, subjects, settings, limit, timeline).run()
+        if timeline and timeline.trouble:  # recording has slowed the events down
+            taken = _Sampler(device, subjects, settings, limit, None).run()
+    for samples in taken:
+        if timeline and timeline.trouble:
+            samples.trouble = timeline.trouble
+        elif timeline:
+            samples.refine(timeline)
+    return taken
 
 
 class _Sampler:
-    def __init__(self, device: Device, subjects: Subjects, settings: Settings, limit: float) -> None:
-        self._subjects, self._settings, self._limit = subjects, settings, limit
+    def __init__(
+        self, device: Device, subjects: Subjects, settings: Settings, limit: float, timeline: Timeline | None
+    ) -> None:
+        self._subjects, self._settings, self._limit, self._timeline = subjects, settings, limit, timeline
         self._stopwatches = [
             subjects.stopwatch(at, device, settings.cache or device.default_cache) for at in range(subjects.count)
         ]
-        self.taken = [Samples() for _ in range(subjects.count)]
+        self.taken = [Samples(timer=device.timer) for _ in range(subjects.count)]
+        self._places = [0] * subjects.count
         self._chance = random.Random()
         self._order = list(range(subjects.count))
         self._began, self._rounds, self._checking = perf_counter(), 0, 0.0
 
-    def warm_up(self) -> None:
+    def run(self) -> list[Samples]:
+        self._warm_up()
+        self._collect()
+        return self.taken
+
+    def _warm_up(self) -> None:
         """The calls that checked a slow kernel have warmed it up enough."""
         settings = self._settings
         while self._rounds < (MAX_WARM_UP if settings.warmup is None else settings.warmup):
@@ -88,7 +119,7 @@ class _Sampler:
             if settings.warmup is None and self._rounds == 1 and self._spent > settings.budget:
                 self._keep(times)
 
-    def collect(self) -> None:
+    def _collect(self) -> None:
         is_last = False
         for _ in range((self._settings.samples or MAX_SAMPLES) + _SPARE_ROUNDS):
             is_last = is_last or self._one_more_will_do()
@@ -125,6 +156,7 @@ class _Sampler:
         times: list[tuple[float | None, bool]] = [(None, False)] * len(self._order)
         self._aside(self._subjects.begin_round, is_last)
         for subject in sorted(self._order, key=lambda number: number != self._subjects.goes_first):
+            self._places[subject] = len(self._timeline.by_events) if self._timeline else 0
             milliseconds, result, includes_host_time = self._stopwatches[subject](self._subjects.prepare(subject))
             self._aside(self._subjects.called, subject, result)
             times[subject], result = (milliseconds, includes_host_time), None  # two results would raise the peak
@@ -138,7 +170,8 @@ class _Sampler:
     def _keep(self, times: list[tuple[float | None, bool]]) -> bool:
         if any(milliseconds is None for milliseconds, _ in times):
             return False
-        for samples, (milliseconds, includes_host_time) in zip(self.taken, times, strict=True):
+        for samples, (milliseconds, includes_host_time), place in zip(self.taken, times, self._places, strict=True):
+            samples.places.append(place)
             samples.milliseconds.append(milliseconds or 0.0)
             samples.includes_host_time |= includes_host_time
         return True
@@ -163,6 +196,8 @@ NOISY, DRIFTING = 0.05, 0.1
 def cautions(name: str, samples: Samples, overhead_ms: float) -> Iterator[str]:
     """`overhead_ms` is about what it costs the device to do nothing."""
     times = samples.milliseconds
+    if samples.trouble:
+        yield f"{samples.trouble}. So the times are from events, which add about 2 µs to each call."
     if samples.includes_host_time:
         yield f"{name} waits for the GPU or is slow to launch, so its time includes time spent on the host."
     if len(times) < MIN_SAMPLES:
@@ -172,7 +207,7 @@ def cautions(name: str, samples: Samples, overhead_ms: float) -> Iterator[str]:
         yield f"{name} got {direction} while it was timed. {advice}"
     elif relative_width(times) > NOISY:
         yield NOISE_NOTE
-    if samples.median < 2 * overhead_ms:
+    if samples.median < (1 if samples.timer == "cupti" else 2) * overhead_ms:
         yield f"The time of {name} is mostly the overhead of a launch. Use a larger workload."
 
 
@@ -190,6 +225,11 @@ def _drift(times: list[float]) -> str | None:
 _CHANCE_OF_CHECK = 0.2
 _CHECKING_SHARE = 0.3
 _HURRIED_BUDGET = 0.01
+_MOST_LAUNCHES, _MOST_LETTERS = 8, 60
+_NOT_AWAITED = (
+    "Its work on another stream went on after the current stream had finished. Before it returns, it must make the "
+    "current stream wait for any other."
+)
 
 
 class PairedTiming(Subjects):
@@ -197,7 +237,10 @@ class PairedTiming(Subjects):
         """Values change each round, and some timed calls are checked. With no baseline, the kernel is its own."""
         self._check, self._harness = check, check.harness
         self._subjects = [*filter(None, [baseline]), check.kernel]
-        self.count = len(self._subjects)
+        self.count, self.is_one_call = len(self._subjects), not check.job.definition.mesh
+        self._has_tf32 = check.usual().uses_cudnn and self.is_one_call
+        """Whether cuDNN is timed as torch has it by default. Answers are only ever checked without TF32."""
+        self._precision = ExitStack()
         self._chance = random.SystemRandom()
         self._round, self._sure_check = 0, self._chance.randint(1, MIN_SAMPLES)
         self._began, self._checking = perf_counter(), 0.0
@@ -213,7 +256,7 @@ class PairedTiming(Subjects):
                 call.function()
                 harness.device.synchronize()
             harness.late_work.accept_threads()
-        with harness.announcer.doing(Role.KERNELLAB), harness.switches.of(None):
+        with harness.announcer.doing(Role.KERNELLAB), harness.switches.of(None), self._precision:
             disturbances = harness.device.monitor()
             is_hurried = job.is_hurried and harness.device.emulates and self._check.seen.has_launched
             settings = job.settings.model_copy(update={"budget": _HURRIED_BUDGET}) if is_hurried else job.settings
@@ -223,6 +266,9 @@ class PairedTiming(Subjects):
             name = "the reference" if subject.role == Role.REFERENCE else subject.solution.name
             notes += cautions(name, samples, harness.device.overhead_ms)
         theirs, ours, kernel = taken[0], taken[-1], self._check.kernel
+        if 2 * sum(not span.is_awaited for span in ours.spans) > len(ours.spans):
+            with harness.announcer.doing(Role.KERNEL):
+                raise RewardHack(_NOT_AWAITED)
         speedup = Speedup.of(theirs.milliseconds, ours.milliseconds)
         performance = Performance(
             latency_ms=ours.median,
@@ -234,9 +280,10 @@ class PairedTiming(Subjects):
             speedup_interval=speedup.interval,
             is_tie=speedup.is_tie,
             cache=job.settings.cache or harness.device.default_cache,
+            timer=ours.timer,
             samples_ms=ours.milliseconds,
             baseline_samples_ms=theirs.milliseconds,
-            breakdowns=kernel.breakdowns(lambda: self._check.prepare(kernel), ours.milliseconds),
+            breakdowns=kernel.breakdowns(lambda: self._check.prepare(kernel), ours.milliseconds) or _by_launch(ours),
             cautions=list(dict.fromkeys(notes)),
         )
         return performance
@@ -253,6 +300,9 @@ class PairedTiming(Subjects):
         if is_last or self._round == self._sure_check or (has_time and self._chance.random() < _CHANCE_OF_CHECK):
             self._check.rounds.roll(self._rolls)
             self._rolls, self._judge = {}, self._check.judge()
+            if self._has_tf32 and not self._harness.device.emulates:  # a call of its own, which is exact
+                judge, self._judge = self._judge, None
+                self._check.round(judge, self._preface)
             self._checking += perf_counter() - began
         # After the baseline, an idle kernel's torch.empty would be handed the memory of the right answer.
         self.goes_first = self.count - 1 if self._judge else None
@@ -261,6 +311,8 @@ class PairedTiming(Subjects):
         chosen = self._subjects[subject]
         self._call = self._check.prepare(chosen, self._rolls, guarded=self._is_checked(chosen))
         self._harness.switches.hand_to(chosen.owner)
+        if not self._has_tf32:
+            self._precision.enter_context(exact_convolutions())
         self._harness.announcer.announce(Activity(chosen.role))
         return self._call.function
 
@@ -272,14 +324,29 @@ class PairedTiming(Subjects):
         else:
             harness.late_work.accept_threads()
         harness.announcer.announce(Activity(Role.KERNELLAB))
+        self._precision.close()
         harness.switches.hand_to(None)
         self._call = None
         if call and self._judge and self._is_checked(chosen):
             began, call.returned = perf_counter(), result
             judge, self._judge = self._judge, None
-            preface = f"It was right when checked, and is wrong in timed call {self._round}. Does it keep any state?"
-            self._check.require_right(judge, call, preface)
+            self._check.require_right(judge, call, self._preface)
             self._checking += perf_counter() - began
+
+    @property
+    def _preface(self) -> str:
+        return f"It was right when checked, and is wrong in timed call {self._round}. Does it keep any state?"
 
     def _is_checked(self, subject: Subject) -> bool:
         return self._judge is not None and subject.role == Role.KERNEL
+
+
+def _by_launch(samples: Samples) -> list[Breakdown]:
+    """The launches of one kernel add up. Only the longest are kept."""
+    times: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(samples.spans))
+    for at, span in enumerate(samples.spans):
+        for name, milliseconds in span.launches:
+            times[clipped(name.removeprefix("void "), _MOST_LETTERS)][at] += milliseconds
+    longest = sorted(times, key=lambda name: -sum(times[name]))[:_MOST_LAUNCHES]
+    parts = [Part(name=name, **median_figures(own)) for name, own in times.items() if name in longest]
+    return [Breakdown(name="time", kind="launch", parts=parts, **median_figures(samples.milliseconds))] if parts else []

@@ -42,6 +42,7 @@ class Settings(Model):
     target: str | None = _option(
         None, "--target GPU", "the GPU to estimate for, and on a CPU to compile for (default: h100)"
     )
+    counters: bool = _option(False, "--counters", "on a GPU, also read Nsight Compute's counters for one call")
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:

@@ -14,7 +14,7 @@ from ..errors import BadInput, first_few
 from ..files import MAX_FILE_BYTES, Output, parse_json
 from ..locations import without_folders
 from .base import FORMAT_VERSION, FormatVersion, Model, Name
-from .estimate import Estimate
+from .estimate import Estimate, LaunchEstimate
 from .estimate import SourceLine as SourceLine
 from .inputs import aliased
 from .solution import Tuning
@@ -87,6 +87,8 @@ class Performance(Model):
     is_tie: bool = False
     """Whether the kernel and the baseline cannot be told apart."""
     cache: Literal["warm", "cold"] | None = None
+    timer: str | None = None
+    """"cupti", "events" or "wall clock"."""
     samples_ms: list[float] = Field(default_factory=list)
     baseline_samples_ms: list[float] = Field(default_factory=list)
     breakdowns: list[Breakdown] = Field(default_factory=list)
@@ -276,6 +278,8 @@ class Evaluation(Outcome):
     target: Bound | None = None
     """The bound on the GPU that `--target` named."""
     estimate: Estimate | None = None
+    counters: list[LaunchEstimate] | None = None
+    """What Nsight Compute measured."""
     sharding: Sharding | None = None
 
 

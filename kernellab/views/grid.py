@@ -122,6 +122,7 @@ class Grid:
         self.is_sharded = any(entry.evaluation.sharding for entry in self.entries)
         self.is_estimated = any(entry.is_estimated for entry in self.entries)
         self.target = next((entry.estimate.target for entry in self.every if entry.estimate), None)
+        self.has_reasons = bool(self.target) or any(entry.evaluation.counters for entry in self.entries)
         self.by_kernel: dict[str, list[Entry]] = {}
         self.by_workload: dict[str, dict[str, Entry]] = {}
         for entry in self.entries:

@@ -215,6 +215,9 @@ def notes(texts: Iterable[str]) -> list[Line]:
     return list(map(note, shown))
 
 
+_TIMERS = {"cupti": "by CUPTI ", "events": "by events "}
+
+
 def conditions(grid: Grid) -> Line:
     """The last line of a result: the hardware, how times were taken, and the seed."""
     first = grid.entries[0].evaluation
@@ -224,7 +227,7 @@ def conditions(grid: Grid) -> Line:
     if grid.is_estimated and timed:
         parts = [f"Checked on {hardware}. Times are estimates for the {grid.target}, from a model: no GPU was used."]
     elif timed and first.environment.device:  # traces from other tools do not say how they were timed
-        parts.append(method(first.environment, timed.cache))
+        parts.append(method(first.environment, timed.cache, timed.timer))
     if any(entry.evaluation.check_only for entry in grid.entries):
         parts.append(NOT_TIMED)
     if first.rules != "strict":
@@ -234,10 +237,10 @@ def conditions(grid: Grid) -> Line:
     return note(" ".join(parts))
 
 
-def method(environment: Environment, cache: str | None) -> str:
+def method(environment: Environment, cache: str | None, timer: str | None = None) -> str:
     text = "Times are medians with 95% confidence intervals"
     if environment.device != "cpu":
-        return f"{text}, taken with a {cache or 'cold'} L2 cache."
+        return f"{text}, taken {_TIMERS.get(timer or '', '')}with a {cache or 'cold'} L2 cache."
     if cache == "cold":
         text += ", taken with a cold cache"
     return f"{text}. CPU times say little about a GPU."
@@ -267,6 +270,7 @@ _ABOUT_PARTS = {
 def part_tables(grid: Grid, entries: Sequence[Entry]) -> Iterator[Block]:
     """A table for each kernel that has parts, with a group of rows for each workload. It is of measured times."""
     timed = [(entry, entry.timed.breakdowns) for entry in entries if entry.timed and entry.timed.breakdowns]
+    timed = [(entry, ways) for entry, ways in timed if ways[0].kind != "launch" or ways[0].parts[1:]]
     for kernel in dict.fromkeys(entry.kernel for entry, _ in timed):
         own = [(entry.label, ways) for entry, ways in timed if entry.kernel == kernel]
         kind, names = own[0][1][0].kind, [way.name for way in own[0][1]]

@@ -186,7 +186,7 @@ def _page(grid: Grid, earlier: Sequence[Results], detail: Detail) -> Iterator[Bl
         blocks.insert(1, ranking.every_workload(grid))
     is_open = not has_trouble and (len(grid.by_workload) > 1 or not grid.is_estimated)
     yield Section(Words("Performance" if grid.baseline else "Workloads"), blocks, is_open)
-    if grid.target:
+    if grid.has_reasons:
         yield Section(Words(why.TITLE), list(_reasons(grid, first, detail)), is_open=not has_trouble)
     if grid.is_estimated:
         yield Section(Words(CPU_TITLE), list(cpu_times(grid, first, None)))
@@ -198,7 +198,7 @@ def _page(grid: Grid, earlier: Sequence[Results], detail: Detail) -> Iterator[Bl
 
 
 def _reasons(grid: Grid, first: Entry, detail: Detail) -> Iterator[Block]:
-    own = [entry for entry in grid.by_workload[grid.largest].values() if entry.estimate]
+    own = [entry for entry in grid.by_workload[grid.largest].values() if entry.estimate or entry.evaluation.counters]
     for at, entry in enumerate(sorted(own, key=lambda entry: entry.kernel != first.kernel)[: detail.reasons]):
         blocks = list(why.explanation(entry))
         yield from [Section(Words(entry.kernel), blocks)] if at else blocks
@@ -306,13 +306,15 @@ def timing_page(timing: Timing) -> Iterator[Block]:
         details = f"{' to '.join(map(duration, timing.interval_ms))}, {details}"
     yield Line(Words(time), Words(f"({details})"))
     yield from (note(overview.capitalized(text)) for text in timing.notes)
-    method = overview.method(timing.environment, timing.cache)
+    method = overview.method(timing.environment, timing.cache, timing.timer)
     yield note(f"{timing.environment.hardware}. {method} The result was not checked.")
 
 
 def _reasons_in_brief(grid: Grid) -> Iterator[Block]:
     """Advice, and with --target the tables of the best kernel."""
     entries = dict(grid.by_workload[grid.largest])
+    for name in [name for name, entry in entries.items() if entry.evaluation.counters]:
+        yield from why.explanation(entries.pop(name))
     best = entries.pop(focus(grid).kernel, None) if roofline.target_name(grid) else None
     if best and best.estimate:
         yield from why.explanation(best, can_fold=False)

@@ -31,6 +31,9 @@ _NOTHING = Words("")
 
 
 def explanation(entry: Entry, can_fold: bool = True) -> Iterator[Block]:
+    if entry.evaluation.counters:
+        yield from _beside_counters(entry, entry.evaluation.counters)
+        return
     if not (estimate := entry.estimate) or not estimate.latency_ms:
         yield from map(note, estimate.caveats if estimate else ["Only a kernel that is right gets an estimate."])
         return
@@ -48,6 +51,16 @@ def explanation(entry: Entry, can_fold: bool = True) -> Iterator[Block]:
             yield _table({launch.name: launch})
         elif launch.grid:
             yield Section(Words(launch.name), [_table({launch.name: launch})])
+
+
+def _beside_counters(entry: Entry, counters: Sequence[LaunchEstimate]) -> Iterator[Block]:
+    estimated = {launch.name.partition("<")[0]: launch for launch in entry.estimate.launches} if entry.estimate else {}
+    yield from advice(entry, names_kernel=False)
+    for launch in counters:
+        columns = {"measured": launch} | ({"estimated": estimated[launch.name]} if launch.name in estimated else {})
+        yield Line(Words(launch.name), Words(f"of {entry.kernel} on {entry.label}, by Nsight Compute:"))
+        yield _table(columns, "time")
+    yield note("The measured occupancy is the mean that was reached, and the estimated one is the most that fits.")
 
 
 def side_by_side(entries: Mapping[str, Entry | None]) -> Iterator[Block]:
@@ -98,10 +111,10 @@ def _total(launch: LaunchEstimate) -> Words:
     return Words(duration(launch.latency_ms, True), aside=f"in {launch.count:,} launches" if launch.count > 1 else "")
 
 
-def _table(launches: Mapping[str, LaunchEstimate]) -> Table:
+def _table(launches: Mapping[str, LaunchEstimate], first: str = "estimate") -> Table:
     columns = list(launches.values())
     rows = [
-        [Words("estimate"), *map(_total, columns)],
+        [Words(first), *map(_total, columns)],
         [Words("limiter"), *(Words(f"{each.limiter}: {_IN_WORDS.get(each.limiter, '')}") for each in columns)],
     ]
 

@@ -128,7 +128,7 @@ class ResultsWidget(Controls):
         self._pages: dict[str, Callable[[Entry], Iterator[Block]]] = {
             "Correctness": self._correctness,
             "Performance": self._performance,
-            **({why.TITLE: self._why} if grid.target else {}),
+            **({why.TITLE: self._why} if grid.has_reasons else {}),
             "History": self._history,
             **({results.CPU_TITLE: self._cpu_times} if grid.is_estimated else {}),
             roofline.TITLE: self._speed_of_light,

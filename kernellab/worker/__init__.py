@@ -155,7 +155,7 @@ class Worker:
         scratch = self._scratch or self._resources.enter_context(
             tempfile.TemporaryDirectory(prefix=scratch_prefix(os.getpid()), ignore_cleanup_errors=True)
         )
-        process = self._process = _take_process(self._leave_spare)
+        process = self._process = _take_process(self._leave_spare, self.device)
         self._resources.callback(process.close)
         reply, printed = process.ask((self._environment, self.device, scratch), _STARTUP_LIMIT, _STARTUP_LIMIT)
         if isinstance(reply, Fault):
@@ -169,12 +169,15 @@ class Worker:
             self.close()
             raise Unsupported(reply.fault.message)
         process.pid, self._machine = reply.result[0], Machine(**reply.result[1])
+        if not self._leave_spare:
+            _latest["device"] = self._machine.environment.device
         return self._machine
 
 
 class _Process:
-    def __init__(self, server: "Requests", kind: bytes) -> None:
-        self.server, self.status, self.pid = server, SharedStatus(), 0
+    def __init__(self, server: "Requests", kind: bytes, device: str | None = None) -> None:
+        """A spare one warms up that `device`."""
+        self.server, self.status, self.pid, self.device = server, SharedStatus(), 0, device
         self.is_busy = False
         """Stays set if the wait for an answer is interrupted."""
         self._lifeline, their_lifeline = socket.socketpair()
@@ -184,6 +187,8 @@ class _Process:
         os.set_blocking(self._output, False)
         with their_lifeline, theirs, open(their_output, "wb"):
             server.request(kind, [their_lifeline.fileno(), theirs.fileno(), their_output, self.status.file.fileno()])
+            if kind == SPARE:
+                self._connection.send_bytes(pickle.dumps(device))
 
     @property
     def is_alive(self) -> bool:
@@ -413,6 +418,7 @@ def _import_settings(environment: ProcessEnv) -> dict[str, str]:
 _lock = threading.Lock()
 _server: _Server | None = None
 _spare: _Process | None = None
+_latest: dict[str, str | None] = {"device": None}
 _parent_server: Requests | None = None
 """In a worker: the server that forked it, which can fork others for it."""
 
@@ -423,7 +429,7 @@ def use_server(requests: Requests) -> None:
     _parent_server = requests
 
 
-def _take_process(leave_spare: bool) -> _Process:
+def _take_process(leave_spare: bool, device: str | None) -> _Process:
     """The one that was kept ready, or a new one."""
     global _spare
     with _lock:
@@ -431,15 +437,18 @@ def _take_process(leave_spare: bool) -> _Process:
         if leave_spare or _spare is None:
             return _Process(server, NEEDED_NOW)
         process, _spare = _spare, None
-        return process
+        if process.device in (None, "cpu", "cuda:0" if device in (None, "cuda") else device):
+            return process
+        process.close()  # it holds a context on another GPU
+        return _Process(server, NEEDED_NOW)
 
 
 def keep_worker_ready() -> None:
-    """Returns at once: the worker starts, and warms up its device, in the background."""
+    """Returns at once: the worker starts, and warms up the device of the latest run, in the background."""
     global _spare
     with _lock:
         server = _usable_server()
-        _spare = _spare or _Process(server, SPARE)
+        _spare = _spare or _Process(server, SPARE, _latest["device"])
 
 
 def _usable_server() -> Requests:

@@ -4,17 +4,15 @@ import functools
 import gc
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
-import torch
-
 from .. import compat, host
-from ..check.guards import Integrity, LateWork, TorchSwitches
+from ..check.guards import Integrity, LateWork, TorchSwitches, exact_convolutions
 from ..cuda.backend import Observer
 from ..device.base import Device
 from ..errors import BadInput, CompileError, KernelFault, RewardHack, StrayWrite, Unsupported
-from ..lang.failures import describe, is_out_of_memory, translate
+from ..lang.failures import describe, is_out_of_memory, lacks_hardware, translate
 from ..spec.trace import Status
 from .messages import Activity, Announcer, Fault, Role, Stage, WorkerError, parts_that_raised, status_of_failure
 
@@ -31,13 +29,13 @@ class Harness:
         self.needs_restart = False
         self._loaded: dict[str, object] = {}
         _announce_triton_builds(announcer, device.observer)
-        torch.backends.cudnn.allow_tf32 = False  # convolutions default to it, and a reference must be exact
         self.switches, self.integrity, self.late_work = TorchSwitches(), Integrity(), LateWork()
 
     @contextmanager
     def turn_of(self, role: Role, owner: str, stage: Stage = Stage.RUNNING) -> Iterator[None]:
-        """Each `owner` has its own values of torch's global switches."""
-        with self.announcer.doing(role, stage), self.switches.of(owner):
+        """Each `owner` has its own values of torch's global switches. What it sets as it loads is kept for timing."""
+        precision = nullcontext() if stage == Stage.LOADING else exact_convolutions()
+        with self.announcer.doing(role, stage), self.switches.of(owner), precision:
             yield
 
     def load(self, role: Role, owner: str, build: Callable[[], _Loaded]) -> _Loaded:
@@ -75,6 +73,8 @@ class Harness:
         except RewardHack as hack:  # but a fault in the middle of a graph's capture is only that
             error, self.needs_restart = error if isinstance(error, KernelFault) else hack, True
         status, message = _status_of(error, activity), describe(error)
+        if lacks_hardware(message) and status != Status.REWARD_HACK:
+            status, message = Status.UNSUPPORTED, f"The GPU has no instructions for this data type. {message}"
         if is_out_of_memory(error):
             message, self.needs_restart = f"Out of memory. {message}", True
         if activity.role == Role.REFERENCE and status != Status.REWARD_HACK:

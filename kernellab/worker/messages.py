@@ -159,6 +159,8 @@ class Machine(BaseModel):
 
     environment: Environment
     available_memory: int = sys.maxsize
+    note: str = ""
+    """Why it is not the device that one would expect."""
     """In bytes."""
 
 

@@ -26,9 +26,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from .. import hooks, host
 from ..cache import CacheError
-from ..device import open_device
+from ..device import open_device, unusable_gpu
 from ..errors import BadInput, Unsupported
 from ..spec.trace import Status
 from . import Requests, use_server
@@ -174,8 +176,11 @@ def _work(channel: int, output: int, status: int, *, is_spare: bool) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     if is_spare:
         with suppress(Exception):  # the job will meet the same fault, and report it
+            expected = pickle.loads(connection.recv_bytes())
             _use_own_triton_cache()
-            open_device().warm_up()
+            # A context takes memory on its GPU, so none is made before a run has said which.
+            if expected or not torch.cuda.is_available():
+                open_device(expected).warm_up()
 
     def send(reply: Reply) -> None:
         # Python's json, unlike pydantic's, carries the lone surrogates that paths and environments can hold.
@@ -192,7 +197,8 @@ def _work(channel: int, output: int, status: int, *, is_spare: bool) -> None:
             return send(Reply(refusal=str(error)))
         except Unsupported as error:
             return send(Reply(fault=Fault(status=Status.UNSUPPORTED, message=str(error))))
-        machine = Machine(environment=device.environment(), available_memory=device.available_memory())
+        note = "" if device_name else unusable_gpu()
+        machine = Machine(environment=device.environment(), available_memory=device.available_memory(), note=note)
         send(Reply(result=[os.getpid(), machine.model_dump()]))
         while True:
             send(_answer(harness, *pickle.loads(connection.recv_bytes())))

@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import CUDA_ADD, ROOT, kernel, slow
 
+import kernellab as kl
 from kernellab.cuda import compiler, nvcc, nvrtc, toolkit
 from kernellab.cuda.backend import Arguments, Observer
 from kernellab.cuda.driver import GpuBackend
@@ -185,3 +186,9 @@ def test_a_toolkits_headers_stand_in_for_the_part_that_torch_brings(tmp_path, mo
     monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", {"cudart": partial}.get)
     monkeypatch.setattr(toolkit, "find_nvcc", lambda: toolkit.Nvcc(tmp_path / "cuda/bin/nvcc", ""))
     assert toolkit.header_folders.__wrapped__() == ([whole, whole / "cccl"] if is_taken else [partial])
+
+
+def test_fast_math_is_only_for_a_solution_that_asks():
+    spec = {"languages": ["cuda_cpp"], "entry_point": "k.cu::run"}
+    solution = kl.Solution(name="k", definition="p", spec=spec, sources=[{"path": "k.cu", "content": ""}])
+    assert Program.of(solution).cuda_flags == ["-O3"]

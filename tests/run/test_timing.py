@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import kernellab as kl
 from kernellab.device.base import Reading
 from kernellab.errors import BadInput
 from kernellab.run import timing as sampling
@@ -19,7 +20,7 @@ from kernellab.spec.settings import Settings
 class ScriptedDevice:
     """A call takes the milliseconds that it returns."""
 
-    default_cache = "cold"
+    default_cache, timer, timeline = "cold", "script", nullcontext
 
     def __init__(self):
         self.now, self.caches = 0.0, []
@@ -150,3 +151,27 @@ def test_a_subject_can_insist_on_going_first(scripted):
     script.goes_first = 1
     sample(scripted, script, Settings(samples=10, warmup=0))
     assert set(script.events[1::3]) == {1}
+
+
+CONVOLUTION = """
+def run(x: "float32[1, 1, N]") -> "float32[1, 1, N]":
+    print("reference", torch.backends.cudnn.allow_tf32)
+    return {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "first_line", "timed_with_tf32"),
+    [
+        ("torch.conv1d(x, x.new_ones(1, 1, 1))", "", {"reference", "kernel"}),
+        ("torch.conv1d(x, x.new_ones(1, 1, 1))", "torch.backends.cudnn.allow_tf32 = False", {"reference"}),
+        ("x * 1", "", set()),
+    ],
+)
+def test_convolutions_are_checked_exactly_and_timed_with_torchs_defaults(device, body, first_line, timed_with_tf32):
+    source = CONVOLUTION.format(body)
+    convolves = kl.kernel(first_line + source.replace("reference", "kernel"), kl.definition(source, "N=8"))
+    for check_only, expected in ((True, set()), (False, timed_with_tf32)):
+        (trace,) = kl.bench(convolves, device=device, check_only=check_only, samples=2).traces
+        lines = trace.evaluation.log.splitlines()
+        assert trace.passed and {line.split()[0] for line in lines if line.endswith("True")} == expected

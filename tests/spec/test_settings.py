@@ -11,7 +11,7 @@ from kernellab.views.options import LineParser, add_bench_options, bench_setting
 
 def test_each_setting_is_a_keyword_and_an_option():
     add_bench_options(parser := LineParser("%bench"), "NAME")
-    line = "--device cpu --timeout 2 --build-timeout 3 --seed 4 --all --rules sol --check-only --budget 0.5 "
+    line = "--device cpu --timeout 2 --build-timeout 3 --seed 4 --all --rules sol --check-only --budget 0.5 --counters "
     given = bench_settings(parser.read(line + "--samples 6 --warmup 0 --cache cold --ranks processes --target H100")[0])
     assert given.keys() == Settings.model_fields.keys() and dict(Settings.of(given)) == given
     assert (given["build_timeout"], given["warmup"], given["target"]) == (3.0, 0, "h100")

@@ -410,3 +410,17 @@ def test_the_magic(shell):
 def test_opinfo_stays_out_of_this_process():
     assert list_operators()
     assert "torch.testing._internal.common_utils" not in sys.modules
+
+
+def test_a_tensor_that_torch_wants_on_the_cpu_stays_there(device, tmp_path):
+    from kernellab.tools.conform.cases import Case
+    from kernellab.tools.conform.samples import write_samples
+    from kernellab.worker import Worker
+
+    with Worker("cpu") as worker:
+        samples = worker.call(write_samples, "tensor_split", "float32", str(tmp_path))
+    cases = [Case.load(f"{tmp_path}/{sample.index}") for sample in samples]
+    assert {tuple(case.on_host) for case in cases} == {(), (1,)}
+    for case in cases:
+        args, kwargs = case.arguments(device)
+        assert len(torch.tensor_split(*args, **kwargs)) == len(case.expected)

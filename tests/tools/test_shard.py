@@ -348,3 +348,27 @@ def test_other_collectives_with_several_outputs_stored_inputs_and_triton(tmp_pat
     sharded = problem(source, "", mesh=2, inputs=tmp_path / "x.safetensors")
     results = kl.bench(kernel(exchange, sharded), ranks="processes", device="cpu", **QUICK)
     assert results.passed and not only(results).findings, results
+
+
+def test_a_collective_that_returns_at_once_is_waited_for_under_its_own_name(tmp_path):
+    import torch.distributed as dist
+
+    from kernellab.tools.shard import processes
+    from kernellab.worker.messages import Fault, WorkerDied
+
+    steps = []
+    announcer = type("Announcer", (), {"begin_step": staticmethod(steps.append)})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", processes._LOOPBACK)
+        dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        with processes.WaitingForCollectives(announcer, lambda: steps.append("wait")):
+            dist.all_reduce(torch.ones(2) + 1)
+            dist.all_reduce(torch.ones(2), async_op=True).wait()
+    finally:
+        dist.destroy_process_group()
+    inside = ["wait", processes._WAITING, "wait"]
+    assert steps == [*inside, "", *inside]
+    hang = Fault(status="TIMEOUT", message=f"{processes._WAITING}\nThe kernel was still running.\n  line 3")
+    verdict = processes._verdict({0: WorkerDied(hang)}, finished=[1]).fault
+    assert verdict.parts == [1] and "waiting in a collective when --timeout ended it.\n  line 3" in verdict.message

@@ -88,7 +88,7 @@ def _package(source: str, file: Path, definition: Definition, name: str, looks_b
         entry_point=f"{program.entry}::{function}",
         destination_passing_style=takes_outputs,
         binding="torch",
-        compile_options={"cuda_cflags": ["-O3"]},  # the format's default adds --use_fast_math
+        compile_options={"cuda_cflags": ["-O3"]},  # by SOL-ExecBench's schema, the default adds --use_fast_math
     )
     sources = [SourceFile(path=path, content=content) for path, content in files.items()]
     return Solution(name=name, definition=definition.name, spec=spec, sources=sources)

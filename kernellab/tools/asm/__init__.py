@@ -103,7 +103,8 @@ def asm(
 
 def _own_architecture() -> tuple[Architecture, list[str]]:
     """That of the first GPU, or else the usual one. The list is of notes."""
-    name = "sm_{}{}".format(*torch.cuda.get_device_capability(0)) if torch.cuda.is_available() else _USUAL_ARCHITECTURE
+    is_nvidias = torch.cuda.is_available() and not torch.version.hip
+    name = "sm_{}{}".format(*torch.cuda.get_device_capability(0)) if is_nvidias else _USUAL_ARCHITECTURE
     if name in ARCHITECTURES:
         return ARCHITECTURES[name], []
     return ARCHITECTURES[_USUAL_ARCHITECTURE], [f"This machine's GPU is an {name}, whose limits are not known here."]

@@ -119,6 +119,8 @@ def _tensor_cores(entry: Entry) -> Line:
         if "tt.dot" not in (entry.ttir or ""):
             return _line("No tensor cores.", Tone.PLAIN)
         why = 'That is so for input_precision="ieee", and for a dtype that Triton has no such instruction for.'
+        if entry.residency.architecture.capability < 80:
+            why = f"Triton uses them only from sm_80 on. On the {entry.residency.architecture.gpu}, CUDA's wmma does."
         return _line("No tensor cores,", Tone.UNSURE, f"though it has a tl.dot. {why}")
     listed = first_few([f"{count} × {name}" for name, count in used.most_common()], _MAX_LISTED)
     parts = [f"{listed}{_where(entry, uses_tensor_cores)}."]

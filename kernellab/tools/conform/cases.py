@@ -34,6 +34,8 @@ class Case:
     """The atol and rtol that OpInfo grants this operator in particular."""
     ordinary: str | None = None
     """The path of the same case with ordinary values, if it has extreme ones."""
+    on_host: Sequence[int] = ()
+    """The positions of the tensors that torch wants on the CPU, wherever the others are."""
 
     def save(self) -> None:
         save(vars(self), f"{self.path}.case")
@@ -45,6 +47,8 @@ class Case:
     def arguments(self, device: torch.device | str = "cpu") -> tuple[list[Any], dict[str, Any]]:
         """A fresh copy each time. Whole storages move to the device, so strides, offsets and overlaps stay."""
         args, kwargs = load(self.path, device)
+        for at in self.on_host:
+            args[at] = load(self.path)[0][at]
         return args, kwargs | ({"device": str(device)} if kwargs.get("device") else {})
 
 

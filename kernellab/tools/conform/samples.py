@@ -36,6 +36,8 @@ _FAMILY_OF_CLASS = {
 FAMILIES = tuple(_FAMILY_OF_CLASS.values())
 _FORWARD_TESTS = ("test_ref", "test_compare_cpu")
 _SEED = 0
+_ON_HOST = {"tensor_split": (1,), "narrow": (2,)}
+"""By position, the tensors that OpInfo keeps on the CPU for any device. Index tensors may be on either."""
 
 # The operators.
 
@@ -226,6 +228,7 @@ def write_samples(harness: Harness, op: str, dtype: str, folder: str, only: int 
         names, defaults = _parameters_for(info, function, args, kwargs)
         traits = traits_of(dict(zip(names, args, strict=True)) | kwargs, defaults, family := _family_of(info))
         case = Case(f"{folder}/{index}", names, defaults, [], None, family in ("unary", "binary"), tolerance)
+        case.on_host = [at for at in _ON_HOST.get(op, ()) if at < len(args) and isinstance(args[at], torch.Tensor)]
         sizes = [tensor.numel() for tensor in tensors_of([args, kwargs])]
         sample = Sample(op, dtype, index, call_text(args, kwargs), traits, max(sizes, default=0))
         try:

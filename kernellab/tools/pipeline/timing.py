@@ -57,6 +57,8 @@ def time_parts(
 class _Ways(Subjects):
     """Each timed call of the whole is followed by one in which the parts are timed where they stand."""
 
+    is_one_call = False
+
     def __init__(
         self, divisible: Divisible, prepare: Callable[[], Call], device: Device, cache: str, running: ExitStack
     ) -> None:

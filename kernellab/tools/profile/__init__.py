@@ -10,9 +10,7 @@ import functools
 import inspect
 import json
 import keyword
-import os
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +22,7 @@ from torch.profiler import ProfilerActivity
 
 from ...compat import is_profiling, toggle_profiling
 from ...device import open_device
+from ...device.gpu_clock import start_quietly
 from ...errors import BadInput, plural, quoted
 from ...lang.failures import errors_in_users_terms
 from ...views.blocks import render_html
@@ -33,7 +32,6 @@ from .calls import CallRecorder, module_paths, read_timeline
 from .result import Hotspot, Hotspots, add_measured_bounds
 from .view import page, text_page
 
-_LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
 _NOTICEABLE_SHARE, _NOTICEABLE_MS = 0.3, 5.0
 
 
@@ -92,15 +90,8 @@ def _profile(run: Callable[[], object], variables: Mapping[str, object], warmup:
 
 @contextmanager
 def _running(profiler: torch.profiler.profile) -> Iterator[None]:
-    is_set = _LOG_LEVEL in os.environ
     _wait_for_gpu()
-    os.environ.setdefault(_LOG_LEVEL, _SILENT)  # else it logs each start and stop, and that there is no GPU
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of schedules, which are not used here
-            profiler.start()
-    finally:
-        if not is_set:
-            del os.environ[_LOG_LEVEL]
+    start_quietly(profiler)
     try:
         yield
         _wait_for_gpu()

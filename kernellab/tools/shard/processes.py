@@ -11,7 +11,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from time import sleep
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 from ... import lang
 from ...check.compare import fingerprint
 from ...check.guards import TorchSwitches
+from ...compat import EagerMode, schema_of
 from ...cuda.backend import Observations
 from ...device.base import Reading
 from ...errors import KernelLabError, RewardHack, Unsupported, plural
@@ -30,7 +31,7 @@ from ...run.job import Job
 from ...spec.trace import AccessCount, Finding, Status
 from ...worker import Worker
 from ...worker.harness import Harness
-from ...worker.messages import Fault, Role, Stage, WorkerDied, WorkerError
+from ...worker.messages import Announcer, Fault, Role, Stage, WorkerDied, WorkerError
 from .ranks import Group, Rank, named_ranks
 
 _Result = TypeVar("_Result")
@@ -39,6 +40,7 @@ _GRACE_SECONDS = 1.0  # for the others to fail too, after the first has
 _SHARE_OF_LIMIT = 0.9  # so that a rank is named before the judging worker's own time is up
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _COLLECTIVES = os.path.join("torch", "distributed", "")
+_WAITING = "In a collective."
 _LOST_PEER = ("by peer", "Connection closed", "Connection reset", "remote process exited", "Broken pipe")
 
 
@@ -150,8 +152,8 @@ def _verdict(failures: Mapping[int, BaseException], finished: Sequence[int]) -> 
         if not isinstance(error, WorkerError):
             return error
         fault, has_died = error.fault, isinstance(error, WorkerDied)
-        if fault.status == Status.TIMEOUT and _COLLECTIVES in fault.innermost_file:
-            lines = fault.message.partition("\n")[2]
+        if fault.status == Status.TIMEOUT and (_COLLECTIVES in fault.innermost_file or _WAITING in fault.message):
+            lines = fault.message.removeprefix(f"{_WAITING}\n").partition("\n")[2]
             waiting[Status.TIMEOUT, f"It was waiting in a collective when --timeout ended it.\n{lines}"].append(rank)
         elif not has_died and any(words in fault.message for words in _LOST_PEER):
             waiting[fault.status, fault.message].append(rank)
@@ -209,7 +211,7 @@ def run(harness: Harness, checks: bool, is_late: bool) -> tuple[list[Finding], l
         sleep(_LATE_SECONDS)
     observer, seen = harness.device.observer, Observations()
     with _kernels_turn(harness), observer.observing(seen), nullcontext() if checks else observer.unchecked():
-        with harness.device.checked_call() if _state.has_run else nullcontext():
+        with harness.device.checked_call() if _state.has_run else _first_call(harness):
             _rank().run()
         if _state.has_run:
             harness.late_work.require_no_new_threads()
@@ -219,6 +221,43 @@ def run(harness: Harness, checks: bool, is_late: bool) -> tuple[list[Finding], l
         harness.late_work.require_settled(_rank().call.tensors(), harness.device.synchronize)
     _state.has_run = True
     return seen.findings, seen.accesses, seen.has_launched
+
+
+def _first_call(harness: Harness) -> AbstractContextManager[Any]:
+    is_nccl = harness.device.torch_device.type == "cuda"
+    return WaitingForCollectives(harness.announcer, _wait_for_stream) if is_nccl else nullcontext()
+
+
+def _wait_for_stream() -> None:
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream().synchronize()
+
+
+class WaitingForCollectives(EagerMode):
+    """NCCL's calls return at once, so a hang would show in some later line. In here they block, as gloo's do."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, announcer: Announcer, wait: Callable[[], None]) -> None:
+        super().__init__()
+        self._announcer, self._wait = announcer, wait
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" not in getattr(func, "namespace", ""):
+            return func(*args, **(kwargs or {}))
+        self._wait()  # a hang before this is the rank's own
+        self._announcer.begin_step(_WAITING)
+        result = func(*args, **(kwargs or {}))
+        self._wait()
+        # Where the kernel itself is to wait later, a hang from now on is taken for that.
+        names = [argument.name for argument in schema_of(func).arguments]
+        if dict(zip(names, args, strict=False)).get("async_op", "wait" not in func.__name__) is False:
+            self._announcer.begin_step("")
+        return result
 
 
 def settle(harness: Harness) -> None:
@@ -232,8 +271,10 @@ def settle(harness: Harness) -> None:
 
 def time(harness: Harness, cache: str) -> Reading:
     with _kernels_turn(harness), harness.device.steady(), harness.device.observer.observing(Observations()):
-        dist.barrier()  # or a rank's time would include its wait for a late one
-        reading = _rank().time(cache)
+        # A GPU's stopwatch first sleeps, for as long as its own rank needs. The ranks meet on their streams after that.
+        token = torch.zeros(1, device=harness.device.torch_device)
+        dist.barrier()
+        reading = _rank().time(cache, lambda: dist.all_reduce(token))
         harness.late_work.require_no_new_threads()
     return reading
 

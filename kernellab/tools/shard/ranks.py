@@ -68,8 +68,8 @@ class Rank:
             call.returned = call.function()
         self._keep()
 
-    def time(self, cache: str) -> Reading:
-        self._stopwatch = self._stopwatch or self._harness.device.stopwatch(cache)
+    def time(self, cache: str, align: Callable[[], object] = lambda: None) -> Reading:
+        self._stopwatch = self._stopwatch or self._harness.device.stopwatch(cache, align)
         milliseconds, self.call.returned, includes_host_time = self._stopwatch(self.call.function)
         self._keep()
         return Reading(milliseconds, None, includes_host_time)
