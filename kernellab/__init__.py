@@ -23,6 +23,7 @@ _HOMES = {
     "bench": "run.bench",
     "bench_dataset": "tools.batch.dataset",
     "capture": "tools.model.capture",
+    "compare": "tools.compare",
     "conform": "tools.conform",
     "cost": "run.bench",
     "cuda_stand_in": "device",
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from .spec.workload import Workload as Workload
     from .tools.asm import asm as asm
     from .tools.batch.dataset import bench_dataset as bench_dataset
+    from .tools.compare import compare as compare
     from .tools.conform import conform as conform
     from .tools.model.capture import capture as capture
     from .tools.model.substitute import substitute as substitute

@@ -146,6 +146,7 @@ class Output:
     """What it is to hold, such as "traces of softmax"."""
     is_ours: Callable[[Path], bool]
     """Whether a file is an earlier output of that. It may raise BadInput for one that it cannot read."""
+    is_code: bool = False
 
     def check(self) -> None:
         """For before a long run. Writing checks again."""
@@ -171,7 +172,8 @@ class Output:
 
     def _check_place(self) -> None:
         with writing(self.path):
-            if self.path.suffix.lower() == ".py":  # even an empty one has a meaning
+            is_empty = self.path.is_file() and not self.path.stat().st_size
+            if self.path.suffix.lower() == ".py" and (is_empty or not self.is_code):  # even an empty one has a meaning
                 raise self._refusal()
             folder = next(filter(Path.exists, _real(self.path).parents))
             can_replace = _is_stream(self.path) or (folder.is_dir() and os.access(folder, os.W_OK))

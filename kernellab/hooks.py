@@ -5,14 +5,18 @@ from typing import Any
 
 HOOKS = {
     "show": "views.show",
+    "import_reference": "lang.python:import_reference",
     # Where an argument or a result needs a tool.
     "ClusterRunner": "tools.batch.runner:ClusterRunner",
     "counters": "tools.counters",
     "device_mesh": "tools.shard.ranks:device_mesh",
     "export": "tools.formats.export:export",
+    "gradients": "tools.gradients",
     "PipelineSubject": "tools.pipeline.timing:PipelineSubject",
     "pipelines_as_kernels": "tools.pipeline.derive:as_kernels",
+    "read_gpumode": "tools.formats.gpumode:read_gpumode",
     "read_kernelbench": "tools.formats.kernelbench:read_kernelbench",
+    "shortfalls": "tools.compare:shortfalls",
     "shard": "tools.shard",
     "ShardedSubject": "tools.shard.call:ShardedSubject",
     "shard_view": "tools.shard.view",
@@ -25,7 +29,7 @@ MAGICS = {
     "%conform": "tools.conform.magic:MAGIC",
     "%%hotspots": "tools.profile:MAGIC",
 }
-PRELOADED = ("run.runner", "run.timing", "run.extremes", "run.estimate", "analysis.cost.function")
+PRELOADED = ("run.runner", "run.timing", "run.extremes", "run.layouts", "run.estimate", "analysis.cost.function")
 """What the fork server imports, so that no worker has to."""
 
 

@@ -1,10 +1,12 @@
 """Small helpers for torch's tensors: their dtypes, their extent in memory, and finding them inside other values."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
-from .compat import tree_leaves
+from .compat import lacks_backward, tree_leaves
 
 TENSOR_BASE: Any = torch.Tensor.__base__
 """The native class behind Tensor, whose methods cannot be replaced."""
@@ -54,3 +56,22 @@ def span_bytes(tensor: torch.Tensor) -> int:
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + span_bytes(tensor)
+
+
+def may_have_backward(source: str) -> bool:
+    """Of code that has been loaded. It spares most kernels the call that would tell."""
+    homes = (kind.__module__ for kind in torch.autograd.Function.__subclasses__())
+    return "autograd" in source or any(not home.startswith(("torch.", "kernellab.")) for home in homes)
+
+
+def has_own_backward(outputs: Iterable[torch.Tensor]) -> bool:
+    """Whether their graph has a node that somebody wrote, in Python or C++, and that torch did not derive."""
+    seen, pending = set(), [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [after for after, _ in node.next_functions]
+        if "CppNode" in node.name() or (isinstance(node, BackwardCFunction) and not lacks_backward(node)):
+            return True
+    return False

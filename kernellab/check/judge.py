@@ -9,6 +9,7 @@ import torch
 
 from ..device.memory import named_outputs
 from ..errors import WrongOutputs
+from ..spec.definition import GPU_MODE
 from ..spec.trace import ERROR_CEILING, AppliedTolerance, Correctness, Finding, Mismatch, Rules, Status
 from ..spec.workload import Tolerance
 from ..tensors import dtype_name
@@ -125,7 +126,9 @@ class Judge:
         everything = dict(zip(answer.inputs, arguments, strict=False)) | outputs
         got = {name: everything[name].detach() for name in answer.expected}
         if misfit := next(misfits(got, answer.expected), None):
-            return misfit
+            may_pass = GPU_MODE in answer.definition.tags  # there the check has the only word
+            if not (may_pass and self.own_check and self.own_check(answer.inputs, got, answer.expected) is None):
+                return misfit
         expected, comparisons, objections = answer.expected, dict[str, Comparison](), dict[str, str]()
         if self.rules != "strict" and not self.goes_by_distribution:
             leaderboard = Leaderboard(self.rules, answer.definition, self.stated)

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import sysconfig
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "lab":
             _lab(options.folder, rest)
-        if unknown := [word for word in rest if word.startswith("-") or options.command != "bench"]:
+        if unknown := [word for word in rest if word.startswith("-") or options.command not in ("bench", "asm")]:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         if options.command == "doctor":
             print(doctor.report())
@@ -44,7 +45,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _report(options)
         if options.command == "reproduce":
             return _reproduce(options)
+        if options.command == "compare":
+            return _compare(options)
+        if options.command == "export":
+            return _export(options)
         axes = " ".join([*options.axes, *rest])
+        if options.command == "asm":
+            return _asm(options, axes)
+        if options.min_speedup is not None:
+            _check_speedup(options)
         if any(Path(path).expanduser().is_dir() for path in options.solution):
             return _bench_dataset(options, axes)
         return _bench(options, axes)
@@ -77,7 +86,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "problem",
         metavar="PROBLEM",
-        help="a built-in problem, a problem folder, a FlashInfer-Bench definition, a KernelBench file, or a dataset",
+        help="a built-in problem, a problem folder, a FlashInfer-Bench definition, a KernelBench file, a GPU MODE "
+        "folder, or a dataset",
     )
     add("axes", metavar="AXIS=V,V", nargs="*", default=[], help="run on these axis values instead of the problem's own")
     add(
@@ -93,7 +103,27 @@ def _parser() -> argparse.ArgumentParser:
     add("--blobs", metavar="DIR", action="append", default=[], help="a folder in which to look for safetensors inputs")
     add("--html", metavar="FILE", type=Path, help="with a folder of solutions: also write the leaderboard as a page")
     add("--retry", action="store_true", help="with a folder of solutions: run what did not pass again")
+    add("--min-speedup", metavar="X", type=float, help="exit with 1 unless each speed-up is at least this, such as 0.9")
     add_bench_options(check, baseline="FILE")
+
+    compare = commands.add_parser("compare", help="set two files of traces side by side")
+    compare.epilog = "Exit status: 1 if a kernel has become wrong or clearly slower, 2 for bad input, and else 0."
+    compare.add_argument("old", metavar="OLD", type=Path)
+    compare.add_argument("new", metavar="NEW", type=Path)
+
+    asm = commands.add_parser(
+        "asm", help="show a kernel's registers, spills and occupancy on a GPU", allow_abbrev=False
+    )
+    export = commands.add_parser("export", help="write a kernel so that it runs without kernellab", allow_abbrev=False)
+    for command in (asm, export):
+        command.add_argument("problem", metavar="PROBLEM", help="as for bench")
+        command.add_argument("--solution", metavar="FILE", required=True, help=f"a {ANY_SUFFIX} or .json file")
+    asm.add_argument("axes", metavar="AXIS=V", nargs="*", default=[], help="default: the largest workload")
+    asm.add_argument("--arch", metavar="A", help="such as sm_80 (default: the GPU's, or sm_90)")
+    asm.add_argument("--config", metavar="N", type=int, help="which configuration of an autotuned kernel")
+    asm.add_argument("--show", choices=("ptx", "sass"), help="print this listing, and nothing else")
+    export.add_argument("-o", "--output", metavar="PATH", required=True, help="a folder for sol, and else a .py file")
+    export.add_argument("--format", choices=("sol", "python", "gpumode", "kernelbench"), default="sol")
 
     add_report_commands(commands)
     return parser
@@ -156,7 +186,24 @@ def _bench(options: argparse.Namespace, axes: str) -> int:
     finally:  # also if nothing reads what is printed
         if output and results.traces:
             output.write_after_run(results._as_lines())
-    return INTERRUPTED if results.interrupted else ALL_PASSED if results.passed else SOME_FAILED
+    is_slow = options.min_speedup is not None and _is_too_slow(results, options.min_speedup)
+    return INTERRUPTED if results.interrupted else ALL_PASSED if results.passed and not is_slow else SOME_FAILED
+
+
+def _check_speedup(options: argparse.Namespace) -> None:
+    from ..tools.compare import require_speedup
+
+    require_speedup(options.min_speedup)
+    if options.check_only:
+        raise BadInput("--check-only times nothing, so it takes no --min-speedup")
+
+
+def _is_too_slow(results: Results, min_speedup: float) -> bool:
+    from ..tools.compare import shortfalls
+
+    found = list(shortfalls(results, min_speedup))
+    sys.stderr.writelines(f"kernellab: {sentence}\n" for sentence in found)
+    return bool(found)
 
 
 def _kernels(paths: Sequence[str], problem: Problem) -> list[Kernel]:
@@ -210,7 +257,8 @@ def _bench_dataset(options: argparse.Namespace, axes: str) -> int:
     finally:
         if page:
             page.write_after_run(view.document(board))
-    return INTERRUPTED if board.interrupted else ALL_PASSED if board.passed else SOME_FAILED
+    is_slow = options.min_speedup is not None and _is_too_slow(board.results(), options.min_speedup)
+    return INTERRUPTED if board.interrupted else ALL_PASSED if board.passed and not is_slow else SOME_FAILED
 
 
 def _problem_path(problem: str, solution: Path) -> str:
@@ -220,6 +268,32 @@ def _problem_path(problem: str, solution: Path) -> str:
         if isinstance(data, dict) and isinstance(data.get("definition"), str):
             return str(Path(problem) / data["definition"])
     return problem
+
+
+def _compare(options: argparse.Namespace) -> int:
+    from ..tools.compare import compare
+
+    _print(repr(comparison := compare(options.old, options.new)))
+    return ALL_PASSED if comparison else SOME_FAILED
+
+
+def _one_kernel(options: argparse.Namespace) -> Kernel:
+    return load_kernel(options.solution, load_problem(_problem_path(options.problem, Path(options.solution))))
+
+
+def _asm(options: argparse.Namespace, axes: str) -> int:
+    from ..tools.asm import asm
+
+    entries = asm(_one_kernel(options), options.arch, axes=axes or None, config=options.config)
+    _print("\n".join(getattr(entry, options.show) or "" for entry in entries) if options.show else repr(entries))
+    return ALL_PASSED if all(entry.fits for entry in entries) else SOME_FAILED
+
+
+def _export(options: argparse.Namespace) -> int:
+    with warnings.catch_warnings(record=True) as caveats:
+        _print(f"Wrote {_one_kernel(options).export(options.output, options.format)}")
+    sys.stderr.writelines(f"kernellab: {caveat.message}\n" for caveat in caveats)
+    return ALL_PASSED
 
 
 def _report(options: argparse.Namespace) -> int:

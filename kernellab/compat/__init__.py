@@ -102,6 +102,8 @@ _DispatchMode: Any = find("torch.utils._python_dispatch:TorchDispatchMode")
 without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
 without_function_modes = find("torch:_C.DisableTorchFunction")
 count_dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
+active_fake_mode = find("torch._guards:active_fake_mode", lambda: None)
+"""Not None while a compiler, such as Helion's, traces with fake tensors."""
 function_modes = find("torch.overrides:_get_current_function_mode_stack")
 DeviceMode = find("torch.utils._device:DeviceContext")
 """The function mode behind `with torch.device(…)` and `set_default_device`."""
@@ -387,3 +389,24 @@ def _disabling_meta_functions() -> list[Any]:
                     if function.__code__ is wrapper_code and type(value) is FunctionType:
                         wrapped.append(value)
     return wrapped
+
+
+# Operators of `torch.library.custom_op`.
+
+CustomOperator = find("torch.library:CustomOpDef")
+_custom_operators = find_later("torch._library.custom_ops:OPDEFS")
+_backward_of, _kernels_of = (member(f"torch.library:CustomOpDef.{name}") for name in ("_backward_fn", "_backend_fns"))
+
+
+def lacks_backward(node: Any) -> bool:
+    """Whether a node of autograd's is that of such an operator, and would only raise."""
+    operators = dict(_custom_operators())
+    lacking = (name.replace("::", "_") for name, each in operators.items() if _backward_of(each) is None)
+    return any(node.name() == f"GeneratedBackwardFor_{name}_defaultBackward" for name in lacking)
+
+
+def lend_cuda_kernels_to_cpu() -> None:
+    """For each such operator that has a kernel for CUDA and no other."""
+    for each in list(_custom_operators().values()):
+        if (kernels := _kernels_of(each)).keys() == {"cuda"}:
+            each.register_kernel("cpu", kernels["cuda"])

@@ -11,6 +11,7 @@ import numpy
 import torch
 from safetensors import safe_open
 
+from .. import hooks
 from ..errors import BadInput, choices
 from ..files import StrPath
 from ..spec.base import BITS, is_float, is_packed, shape_fits
@@ -29,6 +30,7 @@ def load_safetensors(
     definition: Definition, workload: Workload, blob_roots: Iterable[StrPath] | None = None
 ) -> dict[str, torch.Tensor]:
     """The workload's safetensors inputs by name, on the CPU, with shape and dtype checked."""
+    definition = definition.typed(workload.dtypes)
     axes, roots = definition.resolve_axes(workload.axes), list(blob_roots or ())
     tensors = {}
     for name, spec in definition.inputs.items():
@@ -68,6 +70,7 @@ def make_inputs(
     only: Collection[str] | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The inputs by name, or `only` some of them, and a few words on what made each."""
+    definition = definition.for_workload(workload)
     wanted = {name: spec for name, spec in definition.inputs.items() if only is None or name in only}
     axes = definition.resolve_axes(workload.axes)
     stored = load_safetensors(definition, workload) if stored is None else stored
@@ -93,7 +96,19 @@ def make_inputs(
             value = _random(definition, name, axes, torch.Generator(device).manual_seed(derive_seed(seed, name)))
             origins[name] = describe_random(definition, name, spec.resolve_shape(axes))
         values[name] = _conform(name, value, spec, axes, device)
+        if isinstance(source, SafetensorsInput) and source.strides:
+            values[name] = _with_strides(name, values[name], source.strides)
     return values, origins
+
+
+def _with_strides(name: str, dense: torch.Tensor, strides: list[int]) -> torch.Tensor:
+    if len(strides) != dense.dim():
+        raise BadInput(f"the input {name} is {describe(dense)}, which cannot have the strides {strides}")
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(dense.shape, strides, strict=True))
+    strided = torch.zeros(last + 1, dtype=dense.dtype, device=dense.device).as_strided(dense.shape, strides)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    strided[distinct] = dense[distinct]
+    return strided
 
 
 def _conform(name: str, value: Any, spec: TensorSpec, axes: Mapping[str, int], device: torch.device) -> Any:
@@ -149,14 +164,13 @@ def _custom_inputs(
     seed: int,
 ) -> Mapping[str, Any]:
     if generator is None and definition.custom_inputs_entrypoint:
-        namespace: dict[str, Any] = {}
-        exec(compile(definition.reference, f"<reference of {definition.name}>", "exec"), namespace)
-        generator = namespace[definition.custom_inputs_entrypoint]
+        generator = getattr(hooks.import_reference(definition), definition.custom_inputs_entrypoint)
     if generator is None:
         return {}
     defaults = {name: spec.default for name, spec in definition.inputs.items() if spec.default is not None}
     with _seeded(derive_seed(seed, "generator") % 2**32, device):
-        made = generator({**axes, **defaults, **workload.scalars}, device)
+        dtypes = {name: torch_dtype(dtype) for name, dtype in (workload.dtypes or {}).items()}
+        made = generator({**dtypes, **axes, **defaults, **workload.scalars}, device)
     if not isinstance(made, Mapping):
         raise BadInput(f"the input generator must return a dict by input name, not a {type(made).__name__}")
     extra = [name for name in made if name not in definition.inputs]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..compat import EagerMode, read_scalar, takes_device, tree_map_only
+from ..compat import EagerMode, active_fake_mode, read_scalar, takes_device, tree_map_only
 from ..tensors import tensors_of
 
 SMALL_BYTES, SMALL_INTEGER_BYTES = 1 << 20, 64 << 20
@@ -40,7 +40,7 @@ class LazyTensors(EagerMode):
         kwargs = kwargs or {}
         if func is read_scalar:
             self.has_read_made_up_value |= self._has_launched() or self._has_skipped
-        if func.is_view or torch.Tag.inplace_view in func.tags:
+        if func.is_view or torch.Tag.inplace_view in func.tags or active_fake_mode():
             return func(*args, **kwargs)
         skipped = self._skipped(func, args, kwargs) if self._is_large and func is not read_scalar else None
         result = func(*args, **kwargs) if skipped is None else skipped

@@ -524,6 +524,27 @@ def _building_cuda_here(real: Callable[..., Any]) -> Callable[..., Any]:
     return build
 
 
+def _operator_patches() -> Iterator[Patch]:
+    """An operator that is registered for CUDA alone gets the same function for the CPU."""
+    register, implement = compat.CustomOperator.register_kernel, torch.library.Library.impl
+
+    def register_kernel(operator: Any, device_types: Any, fn: Any = None) -> Any:
+        if fn is None:
+            return functools.partial(register_kernel, operator, device_types)
+        registered = register(operator, device_types, fn)
+        compat.lend_cuda_kernels_to_cpu()
+        return registered
+
+    def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+        implement(library, op_name, fn, dispatch_key, **options)
+        if dispatch_key == "CUDA" and library.ns != "aten" and not fn.__module__.startswith("torch."):
+            with suppress(RuntimeError):  # it has one already. One that comes later takes the place of this
+                implement(library, op_name, fn, "CompositeExplicitAutograd")
+
+    yield compat.CustomOperator, "register_kernel", register_kernel
+    yield torch.library.Library, "impl", impl
+
+
 # Switching the stand-in on and off.
 
 _ABSENT = object()
@@ -545,6 +566,7 @@ def enter(observer: Observer) -> None:
     with _lock:
         state.observer = observer
         if not state.depth:
+            compat.lend_cuda_kernels_to_cpu()
             for owner, name, replacement in _patches():
                 _replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
                 setattr(owner, name, replacement)
@@ -573,4 +595,4 @@ def _leave() -> None:
 @functools.cache
 def _patches() -> list[Patch]:
     compat.wrap_extension_builder(_building_cuda_here)
-    return [*_tensor_patches(), *_api_patches()]
+    return [*_tensor_patches(), *_api_patches(), *_operator_patches()]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
+from .. import hooks
 from ..errors import BadInput, Unsupported, choices
 from ..spec.definition import Definition
 from ..spec.problem import local_definition
@@ -26,6 +27,7 @@ _REGISTRY = (
     "python:PyTorch",
     "python:Triton",
     "cuda:Cuda",
+    "helion:Helion",
 )
 
 
@@ -81,6 +83,9 @@ def check(solution: Solution, definition: Definition) -> None:
 
 
 def build(solution: Solution, definition: Definition, device: Device) -> Built:
+    if definition.forward:
+        built: Built = hooks.gradients.differentiated(build(solution, definition.forward, device), definition)
+        return built
     return language_of(solution).build(solution, local_definition(definition), device)
 
 

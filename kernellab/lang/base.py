@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -26,11 +27,17 @@ class Built:
     takes_outputs: bool
     names: Mapping[str, Any]
     """What the source defines. These become the Kernel's attributes."""
-    for_axes: Callable[[Mapping[str, int]], Callable[..., Any]] | None = None
+    for_axes: Callable[[Mapping[str, int]], Callable[..., Any] | Built] | None = None
     """Gives what to call in place of `function`, where that depends on the axes. It may have to build."""
+    stage: Callable[..., Callable[[], Any]] | None = None
+    """Does the part of a call that is not to be timed, and gives the rest."""
 
     def at(self, axes: Mapping[str, int]) -> Built:
-        return self if self.for_axes is None else replace(self, function=self.for_axes(axes), for_axes=None)
+        made = self if self.for_axes is None else self.for_axes(axes)
+        return made if isinstance(made, Built) else replace(self, function=made, for_axes=None)
+
+    def prepared(self, *arguments: Any) -> Callable[[], Any]:
+        return self.stage(*arguments) if self.stage else functools.partial(self.function, *arguments)
 
 
 class Language(ABC):

@@ -95,6 +95,11 @@ def errors_in_users_terms() -> Iterator[None]:
         raise
 
 
+def refuses_training(message: str) -> bool:
+    """A backward that was left out on purpose, or what autograd cannot follow, such as `out=` or an update in place."""
+    return bool(re.match(r".*(NotImplementedError|automatic differentiation|that requires grad)", message))
+
+
 def lacks_hardware(message: str) -> bool:
     return bool(_NO_HARDWARE.search(message))
 

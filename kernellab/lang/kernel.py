@@ -13,7 +13,7 @@ from ..errors import BadInput, NoSuchName, choices, quoted
 from ..files import StrPath, folder_path, normalize_text, read_json, read_text, require_text_name
 from ..hooks import Displayed
 from ..spec.annotations import annotated_problem
-from ..spec.base import shape_fits
+from ..spec.base import BITS, shape_fits
 from ..spec.definition import Definition
 from ..spec.problem import RANK, Problem, blaming, local_definition, local_problem, with_full_size
 from ..spec.solution import Solution
@@ -22,6 +22,7 @@ from . import ANY_SUFFIX, build, check, language_for_cell, language_for_file, la
 from .base import NO_DEFINITION, Built
 from .carry.closure import close_over
 from .failures import errors_in_users_terms
+from .python import calling
 
 if TYPE_CHECKING:
     import torch
@@ -112,8 +113,9 @@ class Kernel(Displayed):
 
         from ..device import open_device
 
-        definition = self._local.definition
-        axes = self._read_axes(dict(zip(definition.inputs, args, strict=True)), given_axes)
+        inputs = dict(zip(self._local.definition.inputs, args, strict=True))
+        axes, dtypes = self._read_axes(inputs, given_axes), self._read_dtypes(inputs)
+        definition = self._local.definition.typed(dtypes)
         if (
             definition.mesh
             and RANK not in self.problem.definition.axes
@@ -125,7 +127,7 @@ class Kernel(Displayed):
             raise BadInput(f"{self.name}: the inputs are on different devices: {', '.join(sorted(places))}")
         device = open_device(next(iter(places), None))
         with device.active(), device.as_gpu(), errors_in_users_terms():
-            return _ready_call(definition, self._built(device), axes, device)
+            return _ready_call(definition, self._built(device, dtypes), axes, device)
 
     def __getattr__(self, name: str) -> Any:
         # Notebooks probe objects for all sorts of attributes, which must not run the source.
@@ -141,15 +143,19 @@ class Kernel(Displayed):
             raise NoSuchName(f"{self.name} defines no {name!r}. {choices(name, (n for n in names if n[:2] != '__'))}")
         return names[name]
 
-    def export(self, folder: StrPath) -> Path:
-        """Write the problem and this kernel as a folder that SOL-ExecBench runs. Returns the solution's file.
+    def export(self, folder: StrPath, format: str = "sol") -> Path:
+        """Write this kernel so that it runs without kernellab. Returns its file.
 
+        format: "sol" is a folder for SOL-ExecBench, with the problem. The others are one .py file: "python" is a module
+        with a torch operator of the kernel's name, and "gpumode" and "kernelbench" are submissions for those.
         It replaces an earlier export of the same kernel, and no other file.
         """
         if self.problem.definition.mesh:
-            raise BadInput(f"{self.name} is written for one rank of a mesh, which SOL-ExecBench cannot run.")
+            raise BadInput(
+                f"{self.name} is written for one rank of a mesh, which SOL-ExecBench cannot run, nor any other export."
+            )
         self._refresh()
-        file, caveats = hooks.export(self.solution, self.problem, folder_path(folder, "export"))
+        file, caveats = hooks.export(self.solution, self.problem, folder_path(folder, "export"), format)
         for caveat in caveats:
             warnings.warn(caveat, stacklevel=2)
         return Path(file)
@@ -158,9 +164,10 @@ class Kernel(Displayed):
     def from_json(cls, text: str) -> "Kernel":
         """Load a kernel from the text with which it is written into the source of another that calls it."""
         data = json.loads(text)
-        problem = Problem(
-            Definition.parse(data["definition"], "definition"), [Workload.parse(data["workload"], "workload")]
-        )
+        workloads = [
+            Workload.parse(data["workload"] | {"dtypes": each}, "workload") for each in data.get("dtypes", [None])
+        ]
+        problem = Problem(Definition.parse(data["definition"], "definition"), workloads)
         return cls(Solution.parse(data["solution"], "solution"), problem)
 
     def _mentions(self, name: str) -> bool:
@@ -169,12 +176,14 @@ class Kernel(Displayed):
     def _to_json(self) -> str:
         self._refresh()
         solution, definition = (model.model_dump(mode="json") for model in (self.solution, self._local.definition))
-        return json.dumps({"solution": solution, "definition": definition, "workload": {"axes": self._fixed_axes()}})
+        data = {"solution": solution, "definition": definition, "workload": {"axes": self._fixed_axes()}}
+        dtypes = list({str(each.dtypes): each.dtypes for each in self.problem.workloads if each.dtypes}.values())
+        return json.dumps(data | ({"dtypes": dtypes} if dtypes else {}))
 
-    def _built(self, device: "Device") -> Built:
-        definition, place = self._local.definition, str(device.torch_device)
+    def _built(self, device: "Device", dtypes: Mapping[str, str] | None = None) -> Built:
+        definition, place = self._local.definition, f"{device.torch_device} {dtypes or ''}"
         if place not in self._loaded or self._loaded[place][0] is not definition:
-            self._loaded[place] = definition, build(self.solution, definition, device)
+            self._loaded[place] = definition, build(self.solution, definition.typed(dtypes), device)
         return self._loaded[place][1]
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -199,7 +208,7 @@ class Kernel(Displayed):
         from ..tensors import describe as describe_tensor
         from ..tensors import torch_dtype
 
-        definition = self._local.definition
+        definition = self._local.definition.typed(self._read_dtypes(inputs))
         tensors = {
             name: spec
             for name, spec in definition.inputs.items()
@@ -231,6 +240,17 @@ class Kernel(Displayed):
                     f"{self.name}: {name} must be {spec}, here {list(shape)}, not {list(inputs[name].shape)}"
                 )
         return axes
+
+    def _read_dtypes(self, inputs: Mapping[str, Any]) -> dict[str, str]:
+        """The first tensor with a dtype axis decides, if the problem has that value."""
+        found: dict[str, str] = {}
+        for name, spec in self._local.definition.inputs.items():
+            if (axis := spec.dtype_axis) and axis not in found and hasattr(inputs[name], "dtype"):
+                found[axis] = str(inputs[name].dtype).removeprefix("torch.")
+                known = dict.fromkeys(w.dtypes.get(axis, spec.dtype) for w in self.problem.workloads if w.dtypes)
+                if found[axis] not in (known or BITS):
+                    raise BadInput(f"{self.name}: {name} must be {' or '.join(known or BITS)}, not {found[axis]}")
+        return found
 
     def _fixed_axes(self) -> dict[str, int]:
         """The variable axes that have one value in all the problem's workloads."""
@@ -309,10 +329,10 @@ def reference(source: str, name: str, namespace: Mapping[str, Any] | None) -> st
 
 
 def kernel(
-    source: str,
+    source: str | Callable[..., Any],
     problem: Problem | None = None,
     *,
-    name: str = "kernel",
+    name: str | None = None,
     language: str | None = None,
     namespace: Mapping[str, Any] | None = None,
 ) -> Kernel:
@@ -320,7 +340,14 @@ def kernel(
 
     `language` is detected if not given. Names that the source does not define are taken from `namespace`, such as
     `globals()`, and written into it. CUDA kernels that are only launched by hand need no problem.
+
+    In place of the source, it takes a function of your own, with any name. The kernel is then called after that.
     """
+    if callable(source):
+        _require_problem(problem)
+        own_name, (source, namespace) = getattr(source, "__name__", ""), calling(source, problem.definition)  # type: ignore[union-attr]
+        name = own_name if name is None and own_name.isidentifier() else name
+    name = "kernel" if name is None else name
     if not name:
         raise BadInput("a kernel needs a name")
     text = _cell_text(source)

@@ -24,13 +24,13 @@ from ..cache import cached
 from ..errors import BadInput, CompileError
 from ..files import write_text
 from ..locations import Location, marker
-from ..spec.definition import Definition
+from ..spec.definition import GPU_MODE, Definition
 from ..spec.problem import OF_A_RANK, RANK, Problem
 from ..spec.solution import BuildSpec, Solution, SourceFile
 from .base import Built, Language
 from .carry import local_modules
 from .carry.closure import close_over
-from .source import bound_names, parse
+from .source import bound_names, parse, unused_name
 
 if TYPE_CHECKING:
     from ..device.base import Device
@@ -44,6 +44,8 @@ class Python(Language):
     names = ("python",)
     title = "Python"
     suffixes = (".py",)
+    imports: tuple[str, ...] = ()
+    """Those that a cell need not write, beside torch's and Triton's."""
 
     def package(self, source: str, definition: Definition, name: str, namespace: Mapping[str, Any] | None) -> Solution:
         return self.package_as(source, definition, name, f"kernel {name}", namespace)
@@ -77,18 +79,23 @@ class Python(Language):
     def _without_modules(
         self, source: str, definition: Definition, name: str, origin: str, namespace: Mapping[str, Any] | None
     ) -> Solution:
-        text = close_over(source, origin, namespace)
+        text = close_over(source, origin, namespace, self.imports)
         tree = parse(text, origin)
         libraries = {"torch"} | (_imported(tree) & {"triton", "kernellab"})
-        text, for_model_new = _adapt_model_new(text, origin, definition)
-        binding = _written_binding(tree, text, origin, "run", definition, takes_outputs=None)
+        text, added = (_adapt_custom_kernel if GPU_MODE in definition.tags else _adapt_model_new)(
+            text, origin, definition
+        )
+        entry = _RUNS_SUBMISSION if f"def {_RUNS_SUBMISSION}(" in text else "run"
+        binding = (
+            _written_binding(tree, text, origin, entry, definition, takes_outputs=None) if entry == "run" else None
+        )
         spec = BuildSpec(
             languages=[self._stated_name("triton" in libraries)],
-            entry_point=f"{_ENTRY}::run",
+            entry_point=f"{_ENTRY}::{entry}",
             destination_passing_style=binding is not None and binding.takes_outputs,
             dependencies=sorted(libraries),
         )
-        sources = [SourceFile(path=_ENTRY, content=text), *for_model_new]
+        sources = [SourceFile(path=_ENTRY, content=text), *added]
         return Solution(name=name, definition=definition.name, spec=spec, sources=sources)
 
     def _stated_name(self, may_use_triton: bool) -> str:
@@ -130,7 +137,7 @@ class ParameterBinding:
     keywords: list[str] | None
     """The parameter for each argument, where passing them in order will not do."""
     of_rank: tuple[str, ...] = ()
-    """Which of `rank` and `mesh` a sharded kernel takes."""
+    """Which of `rank` and `mesh` a sharded kernel takes. For a GPU MODE problem it may be `axes`."""
 
     def adapt(self, function: Callable[..., Any]) -> Callable[..., Any]:
         keywords = self.keywords
@@ -147,7 +154,8 @@ def bind(name: str, signature: Signature, definition: Definition, takes_outputs:
     inputs, outputs = list(definition.inputs), list(definition.outputs)
     parameters = {p.name: p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     in_order = [p.name for p in parameters.values() if p.kind != p.KEYWORD_ONLY]
-    of_rank = tuple(n for n in OF_A_RANK if definition.mesh and n in parameters and n not in inputs + outputs)
+    offered = OF_A_RANK if definition.mesh else ("axes",) if GPU_MODE in definition.tags else ()
+    of_rank = tuple(n for n in offered if n in parameters and n not in inputs + outputs)
     parameters = {name: parameter for name, parameter in parameters.items() if name not in of_rank}
     positional = [name for name in in_order if name in parameters]
     required = [p.name for p in parameters.values() if p.default is p.empty]
@@ -176,6 +184,18 @@ def bind(name: str, signature: Signature, definition: Definition, takes_outputs:
             advice = f"It must be {returning}."
         raise BadInput(f"{name}({', '.join(parameters)}) does not fit {definition.name}. {advice}")
     return ParameterBinding(takes_outputs, None if chosen == in_order[: len(chosen)] else chosen, of_rank)
+
+
+def calling(function: Callable[..., Any], definition: Definition) -> tuple[str, dict[str, Any]]:
+    """A cell whose `run` calls a function, and the namespace that it needs."""
+    inputs, owner = list(definition.inputs), getattr(function, "__self__", None)
+    name, names, keywords = unused_name("function", {*inputs, *definition.outputs}.__contains__), inputs, None
+    if signature := _signature_of(function):
+        binding = bind(getattr(function, "__name__", name), signature, definition, None)
+        names, keywords = [*inputs, *(definition.outputs if binding.takes_outputs else ())], binding.keywords
+    passed = [f"{keyword}={value}" for keyword, value in zip(keywords, names, strict=True)] if keywords else names
+    target, method = (owner, f".{function.__name__}") if isinstance(owner, type) else (function, "")  # as in F.apply
+    return f"def run({', '.join(names)}):\n    return {name}{method}({', '.join(passed)})\n", {name: target}
 
 
 def written_signature(tree: ast.Module, name: str) -> tuple[Signature, int] | None:
@@ -207,20 +227,24 @@ def _signature(arguments: ast.arguments) -> Signature:
     return Signature(parameters)
 
 
+def _signature_of(function: Callable[..., Any]) -> Signature | None:
+    with suppress(ValueError):  # built-in functions, such as torch.add, tell nothing
+        return inspect.signature(function)
+    return None
+
+
 def _built(module: ModuleType, name: str, definition: Definition, takes_outputs: bool) -> Built:
     function = getattr(module, name, None)
     if not callable(function):
         raise CompileError(f"The kernel defines no function {name}.")
-    try:
-        signature = inspect.signature(function)
-    except ValueError:  # built-in functions, such as torch.add, tell nothing
+    if not (signature := _signature_of(function)):
         return Built(function, takes_outputs, vars(module))
     binding = bind(name, signature, definition, takes_outputs)
 
     def for_rank(axes: Mapping[str, int]) -> Callable[..., Any]:
-        values = {
-            key: axes[RANK] if key == RANK else hooks.device_mesh(*definition.mesh or ()) for key in binding.of_rank
-        }
+        values: dict[str, Any] = {key: axes[RANK] if key == RANK else axes for key in binding.of_rank}
+        if "mesh" in values:
+            values["mesh"] = hooks.device_mesh(*definition.mesh or ())
         return binding.adapt(functools.partial(function, **values))
 
     return Built(binding.adapt(function), takes_outputs, vars(module), for_rank if binding.of_rank else None)
@@ -307,6 +331,10 @@ run = _problem.run
 def _adapt_model_new(text: str, origin: str, definition: Definition) -> tuple[str, list[SourceFile]]:
     """The source with a `run` for its ModelNew, and the files that this needs. Any other source stays as it is."""
     names = bound_names(text)
+    if "custom_kernel" in names and "run" not in names:  # the problem was not read from a GPU MODE folder
+        inputs = ", ".join(definition.inputs)
+        adapter = f"def run({inputs}):\n    return custom_kernel(({inputs}))\n"
+        return f"{text.rstrip()}\n\n\n{marker(f'what kernellab adds to {origin}')}{adapter}", []
     if "run" in names or "ModelNew" not in names:
         return text, []
     if TAG not in definition.tags:
@@ -316,6 +344,32 @@ def _adapt_model_new(text: str, origin: str, definition: Definition) -> tuple[st
         )
     problem = SourceFile(path="kernelbench_problem.py", content=definition.reference)
     return f"{text.rstrip()}\n\n\n{marker(f'what kernellab adds to {origin}')}{_ADAPTER}", [problem]
+
+
+# A GPU MODE submission defines `custom_kernel(data)`, and is given a `run`.
+
+_RUNS_SUBMISSION = "run_custom_kernel"  # it may have a `run` of its own
+_FOR_CUSTOM_KERNEL = """\
+import gpumode_problem as _problem
+
+
+def {1}({0}, *, axes):
+    return _problem.unpack(custom_kernel(_problem.pack({0}, axes)))
+"""
+
+
+def _adapt_custom_kernel(text: str, origin: str, definition: Definition) -> tuple[str, list[SourceFile]]:
+    """Any kernel may import the problem's files, as for the types in task.py."""
+    files = [SourceFile(path=path, content=content) for path, content in (definition.modules or {}).items()]
+    if "custom_kernel" not in bound_names(text):
+        return text, files
+    adapter = marker(f"what kernellab adds to {origin}") + _FOR_CUSTOM_KERNEL.format(
+        ", ".join(definition.inputs), _RUNS_SUBMISSION
+    )
+    return f"{text.rstrip()}\n\n\n{adapter}", [
+        *files,
+        SourceFile(path="gpumode_problem.py", content=definition.reference),
+    ]
 
 
 # A definition's reference, which is run as a Python kernel too.
@@ -331,12 +385,19 @@ run = torch.compile(run, dynamic=False)
 def reference_solution(definition: Definition, compiled: bool = False) -> Solution:
     """The definition's reference as a kernel like any other, or `torch.compile` of it."""
     content = definition.reference + (_COMPILE_BASELINE if compiled else "")
+    modules = [SourceFile(path=path, content=text) for path, text in (definition.modules or {}).items()]
+    entry = unused_name("reference", lambda name: f"{name}.py" in (definition.modules or ())) + ".py"
     return Solution(
         name="torch.compile" if compiled else "reference",
         definition=definition.name,
-        spec=BuildSpec(languages=["pytorch"], entry_point="reference.py::run", destination_passing_style=False),
-        sources=[SourceFile(path="reference.py", content=content)],
+        spec=BuildSpec(languages=["pytorch"], entry_point=f"{entry}::run", destination_passing_style=False),
+        sources=[SourceFile(path=entry, content=content), *modules],
     )
+
+
+def import_reference(definition: Definition) -> ModuleType:
+    solution = reference_solution(definition)
+    return import_sources(solution.sources, solution.entry_file.path)
 
 
 def compiles(solution: Solution) -> bool:

@@ -18,10 +18,10 @@ from ..spec.problem import (
     blaming,
     check_blobs,
     check_workload,
-    describe_axes,
     origin_of,
     problem_warnings,
     swept,
+    with_backward,
     with_full_size,
 )
 from ..spec.settings import Recipe, Settings
@@ -61,6 +61,7 @@ def bench(
     *kernels: Kernel | Composite,
     axes: Axes | None = None,
     full_size: Axes | None = None,
+    backward: bool = False,
     tune: Any = None,
     baseline: Kernel | Composite | str | None = None,
     on: Any = None,
@@ -74,14 +75,17 @@ def bench(
 
     axes: values in place of the problem's own, as "M=1,127" or {"M": [1, 127]}.
     full_size: the axis values of GPU-sized workloads, which a CPU only samples, for faults and for the estimate.
+    backward: also check and time the gradients, as workloads of their own. A kernel's own backward is always checked.
     tune: constants to try in each combination, as "BLOCK=64,128 num_warps=4,8" or {"BLOCK": [64, 128]}.
     baseline: what to time against instead of the reference: another kernel, or "compile" for `torch.compile` of it.
     on: a Dask scheduler's address, or a `Client`, on whose cluster to run. `device` then means one there.
     progress: called with the results so far, at the start and after each trace.
     """
     problem, recipe, notes = _plan(kernels, axes, full_size, tune, baseline, checked_settings(settings), on is None)
+    problem = with_backward(problem) if backward else problem
     modules = home_modules(problem) if on is None else recipe.modules
     whole: dict[str, Any] = {"definition": recipe.definition, "baseline": recipe.baseline, "settings": recipe.settings}
+    whole["checks_gradients"] = not any(workload.backward for workload in problem.workloads)
     whole["is_hurried"] = settings.get("budget") is None and not problem.definition.mesh
 
     def job(solutions: list[Solution], workload: Workload) -> Job:
@@ -235,7 +239,7 @@ def check_before_running(problem: Problem, solutions: Sequence[Solution]) -> Non
 def _workloads_for(machine: Machine, problem: Problem, settings: Settings, notes: list[str]) -> list[Workload]:
     workloads, large = problem.workloads, [workload for workload in problem.workloads if workload.gpu_sized]
     if machine.environment.device == "cpu" and not settings.all_workloads and 0 < len(large) < len(workloads):
-        listed = [describe_axes(workload.axes) for workload in large[:_MOST_LISTED]]
+        listed = [workload.describe() for workload in large[:_MOST_LISTED]]
         if len(large) > _MOST_LISTED:
             listed.append("…")
         left_out = plural(len(large), "GPU-sized workload")

@@ -112,7 +112,7 @@ def _sample(harness: Harness, job: Job, solution: Solution, role: Role, gpu: Pea
     if compiles(solution):
         raise Unsupported("The kernels that torch.compile would make are not known here.")
     definition, observer, axes = job.definition, harness.device.observer, job.workload.axes
-    observer.fault, owner = None, f"sampled {solution.to_json()}"
+    observer.fault, owner = None, f"sampled {solution.to_json()} {job.workload.dtypes} {job.workload.backward}"
     with observer.observing(call.seen), observer.only_sampling() as call.sampling:
         # A copy of its own, since code asks at its import how many multiprocessors there are.
         built = harness.load(role, owner, lambda: lang.build(solution, definition, harness.device))
@@ -126,6 +126,9 @@ def _sample(harness: Harness, job: Job, solution: Solution, role: Role, gpu: Pea
                     arguments = _arguments(harness, job, built)
                 # What it does only once, such as preparing weights or a workspace, is no part of a call.
                 for _ in range(2 if _may_keep_state(solution) else 1):
+                    unseen = Recorder(on_meta=False, allows_addresses=True).recording()
+                    with harness.turn_of(role, owner, Stage.COMPILING), _choosing(call.sampling, gpu), unseen:
+                        function = built.prepared(*arguments)
                     call.sampling.samples.clear()
                     recorder = Recorder(on_meta=False, allows_addresses=True)
                     with (
@@ -133,7 +136,7 @@ def _sample(harness: Harness, job: Job, solution: Solution, role: Role, gpu: Pea
                         _choosing(call.sampling, gpu),
                         recorder.recording(),
                     ):
-                        built.function(*arguments)
+                        function()
                         observer.raise_lasting_fault()
                 call.steps = [step for step in recorder.steps if step.moved]
         finally:

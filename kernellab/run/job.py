@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from .. import hooks
 from ..analysis import roofline
@@ -14,7 +14,6 @@ from ..spec.base import Model
 from ..spec.definition import Definition
 from ..spec.estimate import Estimate, LaunchEstimate
 from ..spec.inputs import InputFile, sha256_of
-from ..spec.problem import describe_axes
 from ..spec.settings import Settings
 from ..spec.solution import Solution, SourceFile
 from ..spec.trace import (
@@ -47,6 +46,22 @@ class Job(Model):
     """Each is read at its `found_at`. Whoever moves a job to another machine points that at the copy there."""
     is_hurried: bool = False
     """Whether an emulated kernel is timed only briefly, as its estimate is what will be shown."""
+    checks_gradients: bool = True
+    """Whether a kernel's own backward is checked along with it. If not, other jobs do that."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _for_its_workload(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("definition"), Definition):
+            return data | {"definition": data["definition"].for_workload(data["workload"])}
+        return data
+
+    def backward(self) -> Self:
+        """To check its gradients, and not time them."""
+        settings = self.settings.model_copy(update={"check_only": True})
+        return self.model_copy(
+            update={"definition": self.definition.backward(), "settings": settings, "baseline": None}
+        )
 
     def is_sampled_beside(self, device: str | None) -> bool:
         """Whether its launches are also sampled for the target, when it runs on that device."""
@@ -60,6 +75,7 @@ class Job(Model):
     def estimate(self, was_run: bool, **found: Any) -> Estimate:
         workload, target = self.workload, target_named(self.settings.target or DEFAULT_TARGET).short_name
         found |= {"axes": workload.axes, "scalars": workload.scalars, "workload": workload.uuid, "target": target}
+        found |= {"dtypes": workload.dtypes, "backward": workload.backward}
         baseline = self.baseline.name if self.baseline else "reference"
         return scrubbed(Estimate(kernel=self.solution.name, baseline=baseline, was_run=was_run, **found))
 
@@ -79,7 +95,7 @@ class Job(Model):
 
     def describe(self) -> str:
         names = ", ".join(solution.name for solution in self.solutions)
-        return " on ".join(filter(None, [names, describe_axes(self.workload.axes)]))
+        return " on ".join(filter(None, [names, self.workload.describe()]))
 
     def only(self, solution: Solution, baseline: Solution | None = None) -> Self:
         return self.model_copy(update={"solutions": [solution], "baseline": baseline})
@@ -108,6 +124,7 @@ class Attempt(BaseModel):
     wrong_parts: list[int] = []
     is_tuned: bool = False
     """Whether it has further configurations, which are yet to be checked."""
+    may_have_backward: bool = False
     printed: str = ""
     cost: Cost | None = None
     ceiling: Ceiling | None = None

@@ -127,14 +127,26 @@ class Results(Displayed):
         """So that `assert bench(kernel)` can fail."""
         return self.passed
 
-    def failure(self, kernel: str | None = None, /, **axes: int) -> Failure:
+    def require(self, min_speedup: float | None = None) -> Self:
+        """Raise an AssertionError with the diagnosis, unless every kernel is right and has that speed-up everywhere.
+
+        On a GPU the speed-up is the measured one. Without one it is the estimate for Triton and CUDA, on the GPU-sized
+        workloads if there are any, and for PyTorch kernels the CPU's.
+        """
+        __tracebackhide__ = True  # for pytest
+        slow = [] if min_speedup is None else list(hooks.shortfalls(self, min_speedup))
+        if slow or not self.passed:
+            raise AssertionError("\n".join([*slow, repr(self)]))
+        return self
+
+    def failure(self, kernel: str | None = None, /, **axes: int | str) -> Failure:
         """The `inputs` of a numerical failure, with what the kernel `got` and what the reference `expected`.
 
         It is the first failure, or the first of that `kernel` with those `axes`. The check is run again to fetch it.
         """
         for trace in self.traces:
             names = (None, trace.solution, trace.tuning and trace.tuning.kernel)
-            is_chosen = kernel in names and axes.items() <= trace.workload.axes.items()
+            is_chosen = kernel in names and axes.items() <= trace.workload.point.items()
             is_numerical = trace.evaluation and trace.evaluation.status == Status.INCORRECT_NUMERICAL
             if is_chosen and is_numerical:
                 if self._replay is None:
@@ -214,6 +226,7 @@ def _record(trace: Trace) -> dict[str, Any]:
     speedup = (timed and timed.speedup_interval) or (None, None)
     names = {"problem": trace.definition, "kernel": trace.solution, "workload": trace.workload.uuid}
     figures = {
+        "backward": bool(trace.workload.backward),
         "status": result and result.status.value,
         "passed": trace.passed,
         "latency_ms": timed and timed.latency_ms,
@@ -234,7 +247,7 @@ def _record(trace: Trace) -> dict[str, Any]:
         "check_only": result and result.check_only,
         "seed": result and result.seed,
     }
-    point = {**trace.workload.axes, **trace.workload.scalars}
+    point = {**trace.workload.point, **trace.workload.scalars}
     names |= {"tuned_kernel": trace.tuning.kernel} if trace.tuning else {}
     row: dict[str, Any] = names | {f"axis_{n}" if n in names | figures else n: value for n, value in point.items()}
     tuned = trace.tuning.values if trace.tuning else {}

@@ -15,10 +15,9 @@ from .. import hooks, lang
 from ..analysis.roofline import ceilings_of
 from ..cuda.backend import FAILED_BUILD, Observations
 from ..errors import CompileError, KernelLabError, describe_bytes
-from ..lang.failures import describe
+from ..lang.failures import describe, refuses_training
 from ..lang.python import reference_solution
 from ..spec.definition import Definition
-from ..spec.problem import describe_axes
 from ..spec.solution import Solution
 from ..spec.trace import Ceiling, Cost, Finding, Outcome, Status, Trace
 from ..spec.workload import Workload
@@ -211,7 +210,30 @@ class _Series:
         except WorkerError as error:
             attempt = Attempt.of_fault(error.fault)
         attempt.printed = self.worker.printed
-        return self._with_other_configurations(job, attempt, save_failure_to) if attempt.is_tuned else attempt
+        if attempt.is_tuned:
+            attempt = self._with_other_configurations(job, attempt, save_failure_to)
+        return self._with_gradients(job, attempt, save_failure_to) if attempt.may_have_backward else attempt
+
+    def _with_gradients(self, job: Job, forward: Attempt, save_failure_to: str | None) -> Attempt:
+        try:
+            with running(lambda: self._doing(job)):
+                if not self.worker.call(brings_backward, job):
+                    return forward
+            backward = self.attempt(job.backward(), save_failure_to)
+        except WorkerError as error:
+            backward = Attempt.of_fault(error.fault)
+        if backward.passed:
+            forward.outcome.findings.extend(
+                one for one in backward.outcome.findings if one not in forward.outcome.findings
+            )
+            forward.outcome.notes.append(f"The gradients of {job.solution.name} are right too.")
+        elif backward.outcome.status == Status.INVALID_REFERENCE or refuses_training(backward.outcome.message):
+            reason = backward.outcome.message.partition("\n")[0]
+            forward.outcome.notes.append(f"The gradients of {job.solution.name} were not checked. {reason}")
+        else:
+            message = f"Its forward pass is right, and its backward pass is not.\n{backward.outcome.message}"
+            return backward.model_copy(update={"outcome": backward.outcome.model_copy(update={"message": message})})
+        return forward
 
     def _with_other_configurations(self, job: Job, first: Attempt, save_failure_to: str | None) -> Attempt:
         so_far = f"{job.describe()} is right with the configuration that was chosen."
@@ -250,9 +272,7 @@ class _Series:
     def _judge(self, job: Job) -> Attempt:
         name = job.solution.name
         if reason := too_large(job.definition, job.workload, self.worker.machine):
-            return Attempt.not_made(
-                Status.UNSUPPORTED, f"{job.definition.name} {describe_axes(job.workload.axes)}: {reason}"
-            )
+            return Attempt.not_made(Status.UNSUPPORTED, f"{job.definition.name} {job.workload.describe()}: {reason}")
         attempt = self._unloadable.get(name) or self.attempt(job)
         if attempt.failed_in == Activity(Role.KERNEL, Stage.LOADING):
             self._unloadable[name] = attempt
@@ -288,7 +308,7 @@ def count(worker: Worker, job: Job, allocates: bool) -> tuple[Cost, Ceiling | No
 
 def too_large(definition: Definition, workload: Workload, machine: Machine) -> str:
     """Why a workload cannot run there, if it does not fit."""
-    size, free = definition.count_bytes(workload.axes), machine.available_memory
+    size, free = definition.for_workload(workload).count_bytes(workload.axes), machine.available_memory
     if size * _COPIES_IN_MEMORY <= free:
         return ""
     return (
@@ -307,7 +327,7 @@ def _shared_part(job: Job) -> list[object]:
 
 def evaluate(harness: "Harness", job: Job, is_probed: bool, save_failure_to: str | None) -> Attempt:
     """Check a job's one kernel and, if it is right, time it. `is_probed` if it has passed on extreme inputs."""
-    from . import extremes
+    from . import extremes, layouts
     from .subject import open_subject
     from .timing import PairedTiming
 
@@ -317,6 +337,8 @@ def evaluate(harness: "Harness", job: Job, is_probed: bool, save_failure_to: str
             baseline = subjects.enter_context(open_subject(harness, job, job.baseline, Role.BASELINE))
         with harness.device.observer.observing(check.seen):
             check.run()
+            with check.sparing():
+                layouts.require_right(check)
             is_costly = check.is_slow or job.definition.count_bytes(job.workload.axes) > _LARGE_BYTES
             if check.is_strict and not (is_costly and is_probed):
                 with check.sparing():
@@ -327,7 +349,20 @@ def evaluate(harness: "Harness", job: Job, is_probed: bool, save_failure_to: str
         check.findings += _idleness(job, check.seen)
         return {"performance": performance, "notes": notes, "whole_block": _whole_block(job, check.seen)}
 
-    return _attempt(harness, job, check_and_time, save_failure_to)
+    attempt = _attempt(harness, job, check_and_time, save_failure_to)
+    attempt.may_have_backward = attempt.passed and may_have_backward(job)
+    return attempt
+
+
+def may_have_backward(job: Job) -> bool:
+    from .. import tensors
+
+    is_wanted = job.checks_gradients and job.settings.rules == "strict" and not job.definition.forward
+    return is_wanted and job.definition.has_gradients and tensors.may_have_backward(job.solution.to_json())
+
+
+def brings_backward(harness: "Harness", job: Job) -> bool:
+    return bool(hooks.gradients.brings_backward(harness, job))
 
 
 def evaluate_configurations(harness: "Harness", job: Job, save_failure_to: str | None) -> Attempt:
@@ -349,7 +384,7 @@ def probe(harness: "Harness", job: Job) -> list[Finding]:
             harness.device.observer.unchecked(),
             ExitStack() as subjects,
         ):
-            return extremes.warnings(_open_check(harness, job, subjects, Observations()))
+            return extremes.warnings(open_check(harness, job, subjects, Observations()))
     finally:
         harness.release_memory()
 
@@ -402,7 +437,7 @@ def load(harness: "Harness", solution: Solution, definition: Definition) -> None
     harness.load(Role.KERNEL, solution.to_json(), functools.partial(lang.build, solution, definition, harness.device))
 
 
-def _open_check(harness: "Harness", job: Job, subjects: ExitStack, seen: Observations) -> "CorrectnessCheck":
+def open_check(harness: "Harness", job: Job, subjects: ExitStack, seen: Observations) -> "CorrectnessCheck":
     from .correctness import CorrectnessCheck
     from .subject import open_subject
 
@@ -422,7 +457,7 @@ def _attempt(harness: "Harness", job: Job, work: _Work, save_failure_to: str | N
     seen, harness.device.observer.fault = Observations(), None
     try:
         with harness.device.observer.observing(Observations()), ExitStack() as subjects:  # a baseline's are dropped
-            return _judged(_open_check(harness, job, subjects, seen), subjects, work, save_failure_to)
+            return _judged(open_check(harness, job, subjects, seen), subjects, work, save_failure_to)
     except BaseException as error:  # what the checker saw before it may be the cause
         findings = [one for one in seen.findings if one.kind != FAILED_BUILD or not isinstance(error, CompileError)]
         return Attempt.of_fault(harness.fault(error), findings=findings, accesses=seen.accesses)

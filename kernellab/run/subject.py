@@ -115,7 +115,9 @@ class Subject:
 
 def open_subject(harness: Harness, job: Job, solution: Solution, role: Role) -> closing[Subject]:
     definition, kind = job.definition, Subject
-    if definition.mesh and solution not in (reference_solution(definition, compiled) for compiled in (False, True)):
+    if definition.forward:
+        definition, kind = definition.forward, hooks.gradients.BackwardSubject
+    elif definition.mesh and solution not in (reference_solution(definition, compiled) for compiled in (False, True)):
         kind = hooks.ShardedSubject
     elif any(DIVISIBLE in source.content for source in solution.sources):
         kind = hooks.PipelineSubject

@@ -21,6 +21,7 @@ _ANNOTATION = re.compile(
     r"(?:\s*in\s+(?P<low>.+?)\.\.(?P<high>.+?))?\s*"
 )
 _PLACEMENT = re.compile(rf"(?:(?<=\])\s*|(?<=[\w)])\s+)({ENTRY}(?:\s*,\s*{ENTRY})*)(?=\s*$|\s+in\s)")
+_STRIDED = re.compile(r"(?<=\]).*?(\s+strided)\b")
 _PYTHON_SCALARS = {"float": "float32", "int": "int64"}
 
 
@@ -33,9 +34,10 @@ def annotated_problem(
     mesh: Any = None,
 ) -> Problem:
     """`source` is a whole module, already known to be valid Python."""
-    definition = _Reader(source).definition(name, None if mesh is None else Mesh.of(mesh))
-    template: dict[str, Any] = {"axes": {}, "inputs": {}, "tolerance": tolerance}
     named = sweep(axes)[0]
+    dtypes = {axis: value for axis, value in named.items() if isinstance(value, str)}
+    definition = _Reader(source, dtypes).definition(name, None if mesh is None else Mesh.of(mesh))
+    template: dict[str, Any] = {"axes": {}, "inputs": {}, "tolerance": tolerance}
     blob = None if inputs_file is None else find_blob(str(Path(inputs_file).expanduser()), None).absolute()
     header = read_header(blob) if blob else {}
     if blob and not header.keys() & definition.inputs.keys():
@@ -60,7 +62,7 @@ def annotated_problem(
         example = " ".join(f"{axis}=128,1000" for axis in missing)
         raise BadInput(f"{name}: no values for {', '.join(missing)}. Add them after the name: {example}")
     if definition.custom_inputs_entrypoint:  # the generator may use axes that no shape mentions
-        template["axes"] |= {axis: 0 for axis in named if axis not in definition.axes and axis not in definition.inputs}
+        template["axes"] |= {axis: 0 for axis in named if axis not in (*definition.axes, *definition.inputs, *dtypes)}
     problem = with_axes(Problem(definition, [Workload.parse(template, name)], roots), axes)
     for workload in problem.workloads:
         with blaming(origin_of(problem, workload)):
@@ -71,8 +73,9 @@ def annotated_problem(
 class _Reader:
     """Reads a Definition from the annotations of `run`, and collects the axes that they mention."""
 
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, dtypes: dict[str, str]) -> None:
+        """`dtypes` has the first value of each dtype axis."""
+        self.source, self.dtypes = source, dtypes
         self.functions = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
         self.axes: dict[str, dict[str, str]] = {}
 
@@ -130,6 +133,8 @@ class _Reader:
         for position, part in enumerate(parts):
             name, spec = self.tensor(part)
             name = name or ("out" if len(parts) == 1 else f"out{position}")
+            if spec["strided"]:
+                raise self.fault(part, "only an input can be strided. A kernel may return any layout")
             if name in outputs:
                 raise self.fault(part, f"two outputs are called {name}")
             outputs[name] = spec
@@ -137,6 +142,8 @@ class _Reader:
 
     def tensor(self, node: ast.expr) -> tuple[str | None, dict[str, Any]]:
         text = str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
+        if strided := _STRIDED.search(text):
+            text = text[: strided.start(1)] + text[strided.end(1) :]
         placed = _PLACEMENT.search(text)
         parts = _ANNOTATION.fullmatch(_PLACEMENT.sub("", text, 1))
         if not parts or isinstance(node, ast.Subscript) or parts["dtype"] == "Tensor":
@@ -149,7 +156,11 @@ class _Reader:
             dtype = (
                 parts["dtype"] if parts["shape"] is not None else _PYTHON_SCALARS.get(parts["dtype"], parts["dtype"])
             )
-            spec: dict[str, Any] = {"dtype": known_dtype(dtype), "shape": None, "placement": placed and placed[1]}
+            if len(dtype) <= 2 and dtype.isupper() and dtype not in self.dtypes:
+                raise ValueError(f"the dtype {dtype} has no values. Add them after the name: {dtype}=float32,bfloat16")
+            spec: dict[str, Any] = {"dtype": known_dtype(self.dtypes.get(dtype, dtype)), "shape": None}
+            spec |= {"placement": placed and placed[1], "strided": True if strided else None}
+            spec["dtype_axis"] = dtype if dtype in self.dtypes else None
             if parts["shape"] is not None:
                 sizes = parts["shape"].strip().removesuffix(",")
                 spec["shape"] = [self.dimension(size.strip()) for size in sizes.split(",")] if sizes else []

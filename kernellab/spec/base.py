@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
 from ..errors import BadInput, choices, quoted
 
@@ -48,6 +48,16 @@ class Model(BaseModel):
         return json.dumps(self.model_dump(mode="json"), indent=indent, allow_nan=False)
 
 
+class Sparse(Model):
+    """Has fields that few files use."""
+
+    written_if_set: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None or key not in self.written_if_set}
+
+
 def _describe(fault: Any) -> str:
     field = ".".join(str(part) for part in fault["loc"])
     if fault["type"] == "missing":
@@ -79,6 +89,7 @@ BITS = {
     "int32": 32,
     "int16": 16,
     "int8": 8,
+    "uint8": 8,
     "bool": 8,
 }
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64"}

@@ -11,13 +11,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..errors import BadInput, choices
 from ..locations import Location
-from .base import BITS, FORMAT_VERSION, FormatVersion, Model, Name, Shape, known_dtype
+from .base import BITS, FORMAT_VERSION, FormatVersion, Model, Name, Shape, Sparse, is_float, known_dtype
 from .expressions import Constraint, parse_expression
 from .mesh import Mesh, Placement
-from .workload import Scalar, Size
+from .workload import Scalar, Size, Workload
 
 CAPTURED = "captured"
 """The tag of a definition whose stored inputs are samples, for which random ones may stand in at other sizes."""
+GPU_MODE = "gpu-mode"
+"""The tag of one that was made from a GPU MODE folder."""
 
 # People write `"shape": ["M", 128]`; the format wants "128".
 Text = Annotated[Name, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
@@ -43,7 +45,9 @@ class ExprAxis(Model):
 Axis = Annotated[ConstAxis | VarAxis | ExprAxis, Field(discriminator="type")]
 
 
-class TensorSpec(Model):
+class TensorSpec(Sparse):
+    written_if_set = ("dtype_axis", "strided")
+
     shape: list[Text] | None
     """Axis names or digits. `[]` is a 0-d tensor, None a Python scalar."""
     dtype: Annotated[str, AfterValidator(known_dtype)]
@@ -54,6 +58,10 @@ class TensorSpec(Model):
     """A scalar's value where a workload or a call gives none."""
     placement: str | None = None
     """How it is placed on the definition's mesh. By default it is replicated."""
+    dtype_axis: Name | None = None
+    """The name under which a workload may give it another dtype."""
+    strided: bool | None = None
+    """Whether an input is also tried sliced, transposed and expanded."""
 
     def resolve_shape(self, axes: Mapping[str, int]) -> Shape | None:
         if self.shape is None:
@@ -64,11 +72,13 @@ class TensorSpec(Model):
         shape = "" if self.shape is None else f"[{', '.join(self.shape)}]"
         bounds = f" in {self.range[0]}..{self.range[1]}" if self.range else ""
         placement = f" {self.placement}" if self.placement else ""
-        return self.dtype + shape + bounds + placement
+        return (self.dtype_axis or self.dtype) + shape + bounds + placement + (" strided" if self.strided else "")
 
 
-class Definition(Model):
+class Definition(Sparse):
     """What a kernel must compute, in SOL-ExecBench's and FlashInfer-Bench's format."""
+
+    written_if_set = ("modules", "forward")
 
     name: Name
     op_type: str | None = None
@@ -87,11 +97,61 @@ class Definition(Model):
     """Whose conventions shape the random inputs."""
     mesh: Annotated[list[int], BeforeValidator(lambda given: list(Mesh.of(given).shape))] | None = None
     """With a mesh, a kernel is written for one rank, and the reference for the whole."""
+    modules: dict[Annotated[str, Field(pattern=r"^\w+\.py$")], str] | None = None
+    """Files that the reference imports, by name."""
+    forward: "Definition | None" = None
+    """Set if this one is its `backward`. The reference is still that of the forward pass."""
     format_version: FormatVersion = FORMAT_VERSION
 
     @property
     def var_axes(self) -> list[str]:
         return [name for name, axis in self.axes.items() if isinstance(axis, VarAxis)]
+
+    @property
+    def dtype_axes(self) -> list[str]:
+        return list(dict.fromkeys(spec.dtype_axis for spec in (self.inputs | self.outputs).values() if spec.dtype_axis))
+
+    def typed(self, dtypes: Mapping[str, str] | None) -> Self:
+        """With plain dtypes in place of these dtype axes."""
+        if not dtypes:
+            return self
+
+        def typed(spec: TensorSpec) -> TensorSpec:
+            dtype = dtypes.get(spec.dtype_axis or "")
+            return spec.model_copy(update={"dtype": dtype, "dtype_axis": None}) if dtype else spec
+
+        groups = {"inputs": self.inputs, "outputs": self.outputs}
+        return self.model_copy(update={key: {n: typed(s) for n, s in specs.items()} for key, specs in groups.items()})
+
+    def for_workload(self, workload: Workload) -> Self:
+        """What a kernel has to compute there."""
+        typed = self.typed(workload.dtypes)
+        return typed.backward() if workload.backward and not self.forward else typed
+
+    @staticmethod
+    def differentiable(specs: Mapping[str, TensorSpec]) -> list[str]:
+        return [n for n, s in specs.items() if s.shape is not None and is_float(s.dtype) and BITS[s.dtype] >= 16]
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.differentiable(self.inputs) and self.differentiable(self.outputs) and not self.mesh)
+
+    def backward(self) -> Self:
+        """From the inputs and the gradients of the outputs, to the gradients of the inputs."""
+        taken = {*self.inputs, *self.outputs, *self.axes}
+
+        def gradients(specs: Mapping[str, TensorSpec], strided: bool | None) -> dict[str, TensorSpec]:
+            made = {}
+            for name in self.differentiable(specs):
+                own = f"grad_{name}"
+                while own in taken:
+                    own += "_"
+                taken.add(own)
+                made[own] = TensorSpec(shape=specs[name].shape, dtype=specs[name].dtype, strided=strided)
+            return made
+
+        tensors = {"inputs": self.inputs | gradients(self.outputs, True), "outputs": gradients(self.inputs, None)}
+        return self.model_copy(update={**tensors, "forward": self, "check_entrypoint": None})
 
     @property
     def placements(self) -> dict[str, Placement]:
@@ -150,6 +210,9 @@ class Definition(Model):
                 self._require_axes((size for size in spec.shape or () if not size.isdecimal()), f"{group}.{name}.shape")
                 for bound in spec.range or ():
                     self._require_axes(parse_expression(bound).names, f"{group}.{name}.range")
+        for name in self.dtype_axes:
+            if name in (*self.axes, *self.inputs):
+                raise ValueError(f"{name!r} is both a dtype and an axis or an input")
         for name in self.inputs:
             if name in self.outputs:
                 raise ValueError(f"{name!r} is both an input and an output")

@@ -83,6 +83,8 @@ class LaunchEstimate(Model):
 class Estimate(Model):
     kernel: str
     axes: dict[str, int]
+    dtypes: dict[str, str] | None = None
+    backward: bool | None = None
     scalars: dict[str, Number] = Field(default_factory=dict)
     workload: str
     """Its uuid."""

@@ -137,7 +137,7 @@ def describe_random(definition: Definition, name: str, shape: Shape | None) -> s
 
 
 def default_range(dtype: str) -> tuple[int, int]:
-    return {"bool": (0, 2), "int8": (-128, 128)}.get(dtype, (-1024, 1024))
+    return {"bool": (0, 2), "int8": (-128, 128), "uint8": (0, 256)}.get(dtype, (-1024, 1024))
 
 
 # Safetensors files: finding them, checking them by their headers alone, and copying the tensors that are used.

@@ -21,7 +21,7 @@ from .workload import Workload
 
 
 def load_problem(path_or_name: StrPath, *, blob_roots: Iterable[StrPath] = ()) -> Problem:
-    """Load a problem folder, a FlashInfer-Bench definition, a KernelBench file, or a built-in problem by its name.
+    """Load a problem folder, a FlashInfer-Bench definition, a KernelBench file, a GPU MODE folder, or a built-in one.
 
     Safetensors inputs are looked for under `blob_roots` first, then around the problem's own folder.
     """
@@ -35,11 +35,20 @@ def load_problem(path_or_name: StrPath, *, blob_roots: Iterable[StrPath] = ()) -
         raise MissingFile(f"{path}: no such folder, file or built-in problem. {choices(path.name, _catalog())}")
     if is_python and path.is_file():
         problem: Problem = hooks.read_kernelbench(path)
+    elif task := _gpu_mode_task(path):
+        return hooks.read_gpumode(task)  # type: ignore[no-any-return]
     else:
         problem = read_problem(path)
         problem.blob_roots[:0] = [Path(root).absolute() for root in blob_roots]
     problem._home = (path if path.is_dir() else path.parent).absolute()
     return problem
+
+
+def _gpu_mode_task(path: Path) -> Path | None:
+    if path.suffix.lower() in (".yml", ".yaml") and path.is_file():
+        return path
+    is_task = (path / "task.yml").exists() or all((path / name).exists() for name in ("task.py", "reference.py"))
+    return path / "task.yml" if is_task and not (path / "definition.json").exists() else None
 
 
 def built_in_problems() -> list[Problem]:
@@ -67,7 +76,7 @@ _KERNELBENCH_NAMES = re.compile(r"^(?:class|def) +(Model|ModelNew|run|get_inputs
 
 def holds_problem(path: Path) -> bool:
     if path.is_dir():
-        return (path / "definition.json").exists() or is_dataset(path)
+        return (path / "definition.json").exists() or is_dataset(path) or bool(_gpu_mode_task(path))
     return path.exists() or (len(path.parts) > 1 and is_dataset(path.parent))
 
 
@@ -96,7 +105,7 @@ def read_problem(path: Path) -> Problem:
 def find_problems(root: Path) -> Iterator[Path]:
     """The path of each problem in a tree, as `load_problem` takes it, whether or not it can be read."""
     for folder, inner, names in walk(root):
-        if "definition.json" in names or "workload.jsonl" in names:
+        if {"definition.json", "workload.jsonl", "task.yml"} & set(names):
             inner.clear()
             yield folder
         elif is_dataset(folder):

@@ -55,13 +55,13 @@ class Problem(Displayed):
         write_problem(target, self.definition, workloads, blobs)
 
 
-def describe_axes(values: Mapping[str, Number]) -> str:
+def describe_axes(values: Mapping[str, Number | str]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def origin_of(problem: Problem, workload: Workload) -> str:
     """Where the user can find a workload: its file and line, or failing that its axes."""
-    return problem._origins.get(workload.uuid) or f"{problem.name} {describe_axes(workload.axes)}".strip()
+    return problem._origins.get(workload.uuid) or f"{problem.name} {workload.describe()}".strip()
 
 
 @contextmanager
@@ -77,6 +77,9 @@ def blaming(origin: str) -> Iterator[None]:
 
 def check_workload(definition: Definition, workload: Workload) -> None:
     """Raise for whatever can be seen to be wrong without opening a file or making a tensor."""
+    if unknown := [name for name in workload.dtypes or () if name not in definition.dtype_axes]:
+        raise BadInput(f"dtypes.{unknown[0]} is no tensor's dtype_axis")
+    definition = definition.typed(workload.dtypes)
     axes = definition.resolve_axes(workload.axes)
     for name, spec in definition.inputs.items():
         source = workload.inputs.get(name)
@@ -92,7 +95,7 @@ def check_workload(definition: Definition, workload: Workload) -> None:
             if low >= high:
                 raise BadInput(f"the range of {name}, {low}..{high}, is empty: its end is excluded")
             limit = 2 ** (BITS[spec.dtype] - 1)
-            least, end = (0, 2) if spec.dtype == "bool" else (-limit, limit)
+            least, end = {"bool": (0, 2), "uint8": (0, 256)}.get(spec.dtype, (-limit, limit))
             if not is_float(spec.dtype) and not (least <= low == int(low) and int(high) == high <= end):
                 raise BadInput(f"the range of {name}, {low}..{high}, does not fit {spec.dtype}")
     for name, placement in definition.placements.items():
@@ -104,7 +107,7 @@ def check_workload(definition: Definition, workload: Workload) -> None:
 
 def check_blobs(problem: Problem, workload: Workload) -> None:
     axes = problem.definition.resolve_axes(workload.axes)
-    for name, spec in problem.definition.inputs.items():
+    for name, spec in problem.definition.typed(workload.dtypes).inputs.items():
         if isinstance(source := workload.inputs.get(name), SafetensorsInput):
             check_blob(name, spec, axes, source, problem.blob_roots)
 
@@ -145,11 +148,31 @@ def with_full_size(problem: Problem, axes: Axes | None) -> Problem:
     return replace(problem, workloads=[*small.values(), *marked])
 
 
+def with_backward(problem: Problem) -> Problem:
+    """With each workload again, for its gradients."""
+    if not all(problem.definition.typed(each.dtypes).has_gradients for each in problem.workloads):
+        raise BadInput(f"{problem.name} has no gradients. They need a float input, a float output, and no mesh.")
+    forward = [workload for workload in problem.workloads if not workload.backward]
+    return replace(problem, workloads=[*forward, *(workload.backwards() for workload in forward)])
+
+
+def by_dtypes(problem: Problem) -> dict[str, Problem]:
+    """A plain problem for each value of its dtype axes, under a name such as "float16"."""
+    found: dict[str, Problem] = {}
+    for workload in problem.workloads:
+        name = "_".join((workload.dtypes or {}).values())
+        if name not in found:
+            found[name] = replace(problem, definition=problem.definition.typed(workload.dtypes), workloads=[])
+        found[name].workloads.append(workload.model_copy(update={"dtypes": None}))
+    return found or {"": problem}
+
+
 def free_axes(problem: Problem) -> list[str]:
     """The names that `with_axes` takes."""
     definition = problem.definition
     extra = {name: None for workload in problem.workloads for name in workload.axes if name not in definition.axes}
-    return [*definition.var_axes, *extra, *(name for name, spec in definition.inputs.items() if spec.shape is None)]
+    scalars = [name for name, spec in definition.inputs.items() if spec.shape is None]
+    return [*definition.dtype_axes, *definition.var_axes, *extra, *scalars]
 
 
 def with_axes(problem: Problem, axes: Axes) -> Problem:
@@ -169,7 +192,13 @@ def with_axes(problem: Problem, axes: Axes) -> Problem:
     all_named = set(definition.var_axes) <= points[0].keys()
     workloads: dict[str, Workload] = {}
     for point in points:
-        sizes = {name: value for name, value in point.items() if name not in scalars}
+        dtypes = {name: value for name, value in point.items() if name in definition.dtype_axes}
+        for name, value in point.items():
+            if isinstance(value, str) != (name in dtypes):
+                raise BadInput(
+                    f"{definition.name}: {name} takes {'dtypes' if name in dtypes else 'numbers'}, not {value}"
+                )
+        sizes = {name: value for name, value in point.items() if name not in (*scalars, *dtypes)}
         values = {name: {"type": "scalar", "value": value} for name, value in point.items() if name in scalars}
         seen = [
             workload
@@ -180,6 +209,7 @@ def with_axes(problem: Problem, axes: Axes) -> Problem:
             data: dict[str, Any] = template.model_dump(exclude={"uuid"})
             data["axes"] = {name: size for name, size in template.axes.items() if name in free} | sizes
             data["inputs"] |= values
+            data["dtypes"] = (template.dtypes or {}) | dtypes or None
             if CAPTURED in definition.tags:
                 data["inputs"] = _still_fitting(problem, template, data)
             data["gpu_sized"] = template.gpu_sized and not all_named
@@ -189,7 +219,8 @@ def with_axes(problem: Problem, axes: Axes) -> Problem:
                 check_workload(definition, workload)
             sameness = repr((workload.axes, workload.scalars)) if CAPTURED in definition.tags else workload.uuid
             workloads.setdefault(sameness, workload)
-    return replace(problem, workloads=list(workloads.values()), _origins={})
+    order = list(dict.fromkeys(str(workload.dtypes) for workload in workloads.values()))  # each needs its own builds
+    return replace(problem, workloads=sorted(workloads.values(), key=lambda w: order.index(str(w.dtypes))), _origins={})
 
 
 def _still_fitting(problem: Problem, template: Workload, changed: Mapping[str, Any]) -> dict[str, Any]:

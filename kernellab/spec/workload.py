@@ -9,10 +9,18 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_serializer,
+    model_validator,
+)
 
 from ..errors import BadInput, quoted
-from .base import Model, Name
+from .base import BITS, Model, Name, Sparse, canonical_dtype, known_dtype
 from .expressions import Expression, require_plain_list
 
 Number = bool | int | float
@@ -51,10 +59,14 @@ class ScalarInput(Model):
     value: Scalar
 
 
-class SafetensorsInput(Model):
+class SafetensorsInput(Sparse):
+    written_if_set = ("strides",)
+
     type: Literal["safetensors"] = "safetensors"
     path: Name
     tensor_key: Name
+    strides: list[Size] | None = None
+    """With which it is passed. The file has it contiguous."""
 
     def __str__(self) -> str:
         return f"{self.tensor_key} of {self.path}"
@@ -93,8 +105,10 @@ class Tolerance(Model):
         return {key: value for key, value in dump(self).items() if value is not None}
 
 
-class Workload(Model):
+class Workload(Sparse):
     """One size of a problem: a line of workload.jsonl."""
+
+    written_if_set = ("dtypes", "backward")
 
     uuid: Name
     axes: dict[str, Size]
@@ -102,14 +116,31 @@ class Workload(Model):
     tolerance: Tolerance = Tolerance()
     gpu_sized: bool = False
     """Too large to be worth a CPU's time, so left out there unless asked for."""
+    dtypes: dict[Name, Annotated[str, AfterValidator(known_dtype)]] | None = None
+    """The values of the definition's dtype axes."""
+    backward: bool | None = None
+    """Whether it is the gradients that are checked and timed."""
 
     @model_validator(mode="before")
     @classmethod
     def _default_uuid(cls, data: Any) -> Any:
         if isinstance(data, dict) and not data.get("uuid"):
-            content = json.dumps([data.get("axes"), data.get("inputs")], sort_keys=True, default=repr)
+            parts = [data.get("axes"), data.get("inputs"), *filter(None, [data.get("dtypes"), data.get("backward")])]
+            content = json.dumps(parts, sort_keys=True, default=repr)
             return {**data, "uuid": hashlib.sha256(content.encode()).hexdigest()[:16]}
         return data
+
+    @property
+    def point(self) -> dict[str, Number | str]:
+        """The values of its dtypes and axes."""
+        return {**(self.dtypes or {}), **self.axes}
+
+    def describe(self, also: Mapping[str, Number] | None = None) -> str:
+        words = [f"{name}={value}" for name, value in {**self.point, **(also or {})}.items()]
+        return " ".join([*words, "backward"] if self.backward else words)
+
+    def backwards(self) -> "Workload":
+        return self.model_copy(update={"uuid": f"{self.uuid}-backward", "backward": True})
 
     @property
     def scalars(self) -> dict[str, Number]:
@@ -126,8 +157,8 @@ Axes = str | Mapping[Any, Any]
 ASSIGNED = re.compile(r"(?:^|\s)([^\W\d]\w*(?:\s*,\s*[^\W\d]\w*)*)\s*=")
 
 
-def sweep(axes: Axes) -> list[dict[str, Number]]:
-    """Every combination of the values, in the order written."""
+def sweep(axes: Axes) -> list[dict[str, Any]]:
+    """Every combination of the values, in the order written. Each is a number, or the name of a dtype."""
     groups = [_rows(names, values) for names, values in (_parse(axes) if isinstance(axes, str) else axes.items())]
     names = [name for rows in groups for name in rows[0]]
     for name in names:
@@ -158,16 +189,19 @@ def _value(node: ast.expr) -> Any:
         return [_value(item) for item in node.elts]
     if isinstance(node, ast.Constant) and isinstance(node.value, bool):
         return node.value
+    if canonical_dtype(text := ast.unparse(node)) in BITS:
+        return text
     return Expression(ast.unparse(node)).value({})
 
 
-def _rows(key: Any, values: Any) -> list[dict[str, Number]]:
+def _rows(key: Any, values: Any) -> list[dict[str, Any]]:
     names = [name.strip() for name in key.split(",")] if isinstance(key, str) else list(key)
     label = ",".join(names)
     rows = []
-    for value in values if isinstance(values, Iterable) else [values]:
+    for value in values if isinstance(values, Iterable) and not isinstance(values, str) else [values]:
         row = [plain_number(item) for item in (value if isinstance(value, tuple | list) else [value])]
-        if len(row) != len(names) or not all(isinstance(item, int | float) for item in row):
+        row = [dtype if (dtype := canonical_dtype(str(item))) in BITS else item for item in row]
+        if len(row) != len(names) or not all(isinstance(item, int | float) or str(item) in BITS for item in row):
             wanted = "a number" if len(names) == 1 else f"{len(names)} numbers in brackets"
             raise BadInput(f"each value of {label} must be {wanted}, not {value!r}")
         rows.append(dict(zip(names, row, strict=True)))

@@ -169,19 +169,26 @@ def _looks(grid: Grid, first: str) -> dict[str, tuple[str, str, str]]:
 
 def _sweep(grid: Grid) -> tuple[Sweep, dict[str, float]]:
     """The horizontal axis and each workload's place on it. If only one of the problem's axes varies, it is that."""
-    points = {label: {**grid.workload(label).axes, **grid.workload(label).scalars} for label in grid.by_workload}
+    points: dict[str, dict[str, Any]] = {
+        label: {**workload.point, **workload.scalars, "pass": "backward" if workload.backward else "forward"}
+        for label, workload in zip(grid.by_workload, map(grid.workload, grid.by_workload), strict=True)
+    }
     names = dict.fromkeys(name for point in points.values() for name in point)
     varying = [name for name in names if len({point.get(name) for point in points.values()}) > 1]
-    if len(varying) == 1 and all(abs(point.get(varying[0], float("inf"))) < 1e30 for point in points.values()):
+    values = [point.get(name, "") for point in points.values() for name in varying]
+    if len(varying) == 1 and all(not isinstance(value, str) and abs(value) < 1e30 for value in values):
         places = {label: float(point[varying[0]]) for label, point in points.items()}
         if len(set(places.values())) == len(places):
             return Sweep(varying[0]), places
-    shown = varying or list(names)
+    shown = varying or [name for name in names if name != "pass"]
     labels = tuple(", ".join(str(point.get(name, "")) for name in shown) for point in points.values())
     if len(labels) <= _MAX_LABELS and len(labels) * max(map(len, labels)) <= _MAX_LETTERS:
         return Sweep(", ".join(shown), labels, is_continuous=False), {label: at for at, label in enumerate(points)}
+    has_kinds = any(isinstance(value, str) and value for value in values)
     if grid.recipe and len(set((sizes := {label: grid.size_in_bytes(label) or 0 for label in points}).values())) > 1:
-        return Sweep("bytes of inputs and outputs", is_continuous=len(sizes) <= _MAX_LABELS), dict(sizes)
+        return Sweep("bytes of inputs and outputs", is_continuous=len(sizes) <= _MAX_LABELS and not has_kinds), dict(
+            sizes
+        )
     return Sweep("workload, in order", is_continuous=False), {label: at for at, label in enumerate(points, 1)}
 
 

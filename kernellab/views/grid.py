@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from .. import hooks
 from ..run.intervals import TIE_MARGIN, overlap
 from ..spec.estimate import Estimate
-from ..spec.problem import describe_axes
 from ..spec.solution import Tuning
 from ..spec.trace import Evaluation, Interval, Performance, Status, Trace
 from ..spec.workload import ScalarInput, Workload
@@ -57,6 +56,7 @@ class Entry:
     estimate: Estimate | None = None
     is_estimated: bool = False
     """Whether the estimate stands for its time."""
+    problem: str = ""
     is_only_sampled: bool = False
     """If so, it has no trace, and its evaluation tells only of the machine."""
 
@@ -204,7 +204,8 @@ class Grid:
         return next((cost.bytes for cost in costs if cost and cost.is_traced), self.size_in_bytes(label))
 
     def size_in_bytes(self, label: str) -> int | None:
-        return self.recipe.definition.count_bytes(self.workload(label).axes) if self.recipe else None
+        workload = self.workload(label)
+        return self.recipe.definition.for_workload(workload).count_bytes(workload.axes) if self.recipe else None
 
 
 def baseline_name(name: str) -> str:
@@ -237,7 +238,7 @@ def _entries(results: Results) -> list[Entry]:
     scalars = [trace.workload.scalars for trace in traces]
     varying = {name for own in scalars for name, value in own.items() if value != scalars[0].get(name)}
     labels = [
-        describe_axes({**trace.workload.axes, **{name: value for name, value in own.items() if name in varying}})
+        trace.workload.describe({name: value for name, value in own.items() if name in varying})
         for trace, own in zip(traces, scalars, strict=True)
     ]
     if len({trace.definition for trace in traces}) > 1:
@@ -255,6 +256,7 @@ def _entries(results: Results) -> list[Entry]:
             *(key[0], label, trace.workload, trace.evaluation, trace.tuning, key[0] in unfinished),
             estimate=trace.evaluation.estimate or sampled.get((trace.definition, trace.solution, trace.workload.uuid)),
             is_estimated=has_estimates and trace.evaluation.environment.device == "cpu",
+            problem=trace.definition,
             is_only_sampled=at >= judged,
         )
         entries.append(entry)
@@ -266,5 +268,6 @@ def _without_verdict(holder: Trace, estimate: Estimate) -> Trace:
     conditions = holder.evaluation.model_dump(include={"environment", "timestamp", "rules"})
     inputs = {name: ScalarInput(value=value) for name, value in estimate.scalars.items()}
     workload = Workload(uuid=estimate.workload, axes=estimate.axes, inputs=dict(inputs))
+    workload = workload.model_copy(update={"dtypes": estimate.dtypes, "backward": estimate.backward})
     evaluation = Evaluation(status=Status.UNSUPPORTED, **conditions)
     return holder.model_copy(update={"workload": workload, "evaluation": evaluation})

@@ -46,6 +46,7 @@ def add_bench_options(parser: argparse.ArgumentParser, baseline: str) -> None:
         help="try every combination of these values of the kernel's constants",
     )
     add_full_size(parser)
+    add("--backward", action="store_true", default=None, help="also check and time the gradients, apart from the rest")
     add("--on", metavar="ADDRESS", help="run on the Dask cluster with this scheduler, such as tcp://gpu-server:8786")
     add_settings(parser)
 
@@ -61,7 +62,11 @@ def given_options(options: argparse.Namespace) -> dict[str, Any]:
 
 def bench_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The options of `add_bench_options` that were given, as keywords for `bench`. The baseline is not included."""
-    given = {name: value for name, value in given_options(options).items() if name in ("on", *Settings.model_fields)}
+    given = {
+        name: value
+        for name, value in given_options(options).items()
+        if name in ("on", "backward", *Settings.model_fields)
+    }
     return given | {name: " ".join(words) for name in ("tune", "full_size") if (words := getattr(options, name))}
 
 

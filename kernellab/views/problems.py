@@ -16,7 +16,7 @@ from ..lang.source import with_embedded
 from ..locations import without_markers
 from ..spec.definition import ConstAxis, Definition, ExprAxis
 from ..spec.inputs import describe_random
-from ..spec.problem import Problem, describe_axes, problem_warnings
+from ..spec.problem import Problem, problem_warnings
 from ..spec.workload import CustomInput, SafetensorsInput, ScalarInput, Workload
 from .blocks import Block, Line, Listing, Table, Words, note
 
@@ -60,7 +60,7 @@ def problem_page(problem: Problem) -> Iterator[Block]:
     if fixed:
         yield Line(None, Words(f"Fixed axes: {', '.join(fixed)}"))
     count = plural(len(workloads), "workload")
-    labels = [describe_axes(w.axes) + (" (GPU-sized)" if w.gpu_sized else "") for w in workloads if w.axes]
+    labels = [w.describe() + (" (GPU-sized)" if w.gpu_sized else "") for w in workloads if w.point]
     yield Line(None, Words(f"{count}: {_first_of(labels, _MAX_WORKLOADS)}" if labels else count))
     if definition.mesh and workloads:
         yield from hooks.shard_view.of_workload(definition, workloads[0])

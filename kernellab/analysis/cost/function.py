@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...compat import Overload, takes_device, tree_map_only, without_compiler, without_function_modes
+from ...compat import Overload, active_fake_mode, takes_device, tree_map_only, without_compiler, without_function_modes
 from ...spec.base import is_packed
 from ...spec.definition import Definition
 from ...spec.trace import Cost
@@ -144,6 +144,8 @@ class Recorder(Watcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if active_fake_mode():
+            return func(*args, **kwargs)
         if not isinstance(func, Overload):
             raise Untraceable(f"it calls {func}")
         with without_function_modes():
@@ -202,10 +204,13 @@ class _Functions(TorchFunctionMode):
             raise Untraceable("it computes outside torch's operators")
         if name in _TO_VALUES:
             recorder.steps.append(Step(name, Work(), [recorder.touch(Operand(args[0]))]))
-        if name not in ("scaled_dot_product_attention", "rms_norm") or func not in _WHOLE:
+        if name not in ("scaled_dot_product_attention", "rms_norm") or func not in _WHOLE or active_fake_mode():
             return func(*args, **kwargs)
         with recorder.muted():
-            returned = func(*args, **kwargs)
+            # A GPU fuses its backward, as a CPU does only for the layer norm, which moves the same bytes.
+            weight = args[2] if len(args) > 2 else kwargs.get("weight")
+            is_replaced = name == "rms_norm" and len(args) > 1 and torch.is_grad_enabled() and args[0].requires_grad
+            returned = torch.layer_norm(args[0], args[1], weight) if is_replaced else func(*args, **kwargs)
             recorder.record(Invocation(_WHOLE[func], args, kwargs, returned))
         return returned
 

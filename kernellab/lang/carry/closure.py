@@ -277,8 +277,8 @@ _COME_WITH_TORCH = ("torch.nn", "torch.nn.functional")
 _MAX_VALUE_LENGTH = 1_000_000
 
 
-def close_over(source: str, origin: str, namespace: Mapping[str, Any] | None) -> str:
-    """A module that runs anywhere. Without a `namespace`, only `torch`, `triton` and `tl` are supplied."""
+def close_over(source: str, origin: str, namespace: Mapping[str, Any] | None, imports: Iterable[str] = ()) -> str:
+    """A module that runs anywhere. Without a `namespace`, only `torch`, `triton`, `tl` and `imports` are supplied."""
     lines = source.split("\n")
     futures = ""
     for node in parse(marker(origin) + source, origin).body:
@@ -287,11 +287,12 @@ def close_over(source: str, origin: str, namespace: Mapping[str, Any] | None) ->
             for line in range(node.lineno, (node.end_lineno or 0) + 1):
                 lines[line - 2] = ""
     cell = marker(origin) + "\n".join(lines).rstrip() + "\n"
-    return futures + _Prelude(cell, origin, namespace).text() + cell
+    return futures + _Prelude(cell, origin, namespace, imports).text() + cell
 
 
 class _Prelude:
-    def __init__(self, cell: str, origin: str, namespace: Mapping[str, Any] | None) -> None:
+    def __init__(self, cell: str, origin: str, namespace: Mapping[str, Any] | None, imports: Iterable[str]) -> None:
+        self._implicit = IMPLICIT_IMPORTS | {line.split()[-1]: line for line in imports}
         self._cell, self._origin, self._namespace = cell, origin, namespace
         self._own_names = bound_names(cell)
         self._own_imports = {
@@ -336,8 +337,8 @@ class _Prelude:
         if re.fullmatch(r"__\w+__", name):
             return
         if name not in namespace or _stands_in_for_builtin(name, namespace[name]):
-            if name in IMPLICIT_IMPORTS:
-                self._imports[IMPLICIT_IMPORTS[name]] = None
+            if name in self._implicit:
+                self._imports[self._implicit[name]] = None
             elif not _is_builtin(name) and name not in self._own_imports:
                 raise NameError(name=name)
             return

@@ -84,8 +84,10 @@ def asm(
     else:
         with blaming(kernel.name):
             lang.check(kernel.solution, kernel.problem.definition)
-        problem = local_problem(replace(kernel.problem, workloads=[_largest_workload(kernel.problem, axes or "")]))
-        launch, label = problem.workloads[0], describe_axes(problem.workloads[0].axes)
+        workload = _largest_workload(kernel.problem, axes or "")
+        typed = kernel.problem.definition.typed(workload.dtypes)
+        problem = local_problem(replace(kernel.problem, definition=typed, workloads=[workload]))
+        launch, label = problem.workloads[0], problem.workloads[0].describe()
 
     request = AsmRequest(kernel.solution, problem.definition, problem.blob_roots, gpu.name, config, launch)
     subject = f"{kernel.name} for {gpu.name}" + (f" on {label}" if label else "")

@@ -107,6 +107,10 @@ def bench_dataset(
 def _settings(given: dict[str, Any]) -> Settings:
     if "full_size" in given:
         raise BadInput("a dataset's workloads are its own. --full-size is for one problem: give --solution a file.")
+    if "backward" in given:
+        raise BadInput(
+            "--backward is for one problem. In a dataset, a kernel's own backward is checked, and not timed."
+        )
     if "tune" in given:
         raise BadInput("a dataset cannot be tuned. Tune one kernel: give --solution its file.")
     for name in given:

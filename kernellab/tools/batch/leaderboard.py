@@ -12,7 +12,6 @@ from ...errors import BadInput, choices
 from ...hooks import Displayed
 from ...run.intervals import is_vague
 from ...run.results import Results
-from ...spec.problem import describe_axes
 from ...spec.trace import Status, Trace, identity_of, read_traces
 
 Verdict = Literal["right", "failed", "unchecked", "unfinished"]
@@ -76,7 +75,7 @@ class Standing:
         self.statuses[result.status] += 1
         self.warnings |= {finding.kind for finding in result.findings}
         if _severity(result.status) > _severity(self.status):
-            self.status, where = result.status, describe_axes(trace.workload.axes)
+            self.status, where = result.status, trace.workload.describe()
             if not trace.passed:
                 message = result.message.strip()
                 self.message = (f"{where}: {message}" if where else message)[:_MOST_CHARACTERS]

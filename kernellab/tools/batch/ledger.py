@@ -73,7 +73,9 @@ class TraceFile:
 
 def stamp_of(job: Job) -> JobStamp:
     """What is absent or at its default is left out, so that a new optional field outdates no trace."""
-    dumped = job.model_dump(mode="json", exclude_none=True, exclude={"settings", "input_files", "is_hurried"})
+    dumped = job.model_dump(
+        mode="json", exclude_none=True, exclude={"settings", "input_files", "is_hurried", "checks_gradients"}
+    )
     whole = {"definition": dumped["definition"], "solution": dumped.pop("solutions")[0], **dumped}
     settings = job.settings.model_dump(mode="json", exclude_defaults=True, exclude=_IN_THE_TRACE)
     settings |= job.settings.model_dump(mode="json", include=_ALWAYS)

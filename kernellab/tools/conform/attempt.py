@@ -7,7 +7,7 @@ Kernel. `attempt`, at the end, puts them together.
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,8 @@ from ...cuda.backend import Observations
 from ...device.memory import named_outputs
 from ...errors import BadInput, StrayWrite, plural, quoted
 from ...lang.base import Built
+from ...lang.failures import describe as describe_error
+from ...lang.failures import refuses_training
 from ...lang.kernel import Kernel
 from ...lang.python import import_sources, reference_solution
 from ...spec.base import Shape, is_float
@@ -27,10 +29,10 @@ from ...spec.definition import Definition, TensorSpec, check_constraints
 from ...spec.expressions import parse_expression
 from ...spec.solution import SourceFile
 from ...spec.trace import Finding
-from ...tensors import describe, dtype_name, tensors_of, torch_dtype
+from ...tensors import describe, dtype_name, has_own_backward, may_have_backward, tensors_of, torch_dtype
 from ...worker.harness import Harness
 from ...worker.messages import Role, Stage
-from .cases import Case, NotTaken, is_default, leaves, save
+from .cases import Case, NotTaken, gradients_of, is_default, leaves, require_gradients, save
 from .result import Verdict
 
 # A sample's arguments as a definition's inputs.
@@ -270,10 +272,12 @@ class _FittedKernel:
     def __init__(self, kernel: Kernel, harness: Harness, owner: str) -> None:
         self._kernel, self._harness, self._owner = kernel, harness, owner
         self._definition, self._place = kernel.problem.definition, harness.device.torch_device
-        self._built = lang.build(kernel.solution, self._definition, harness.device)
+        self._builds = {repr({}): lang.build(kernel.solution, self._definition, harness.device)}
 
     def call(self, case: Case, args: list[Any], kwargs: dict[str, Any], closeness: Closeness) -> _SampleCall:
-        definition, place = self._definition, self._place
+        dtypes = self._dtypes(tensors_of([args, kwargs]))
+        self._definition = definition = self._kernel.problem.definition.typed(dtypes)
+        place = self._place
         binding = _bind(definition, case, args, kwargs)
         answers = self._answers(case)
         axes = self._axes(binding, answers)
@@ -285,7 +289,9 @@ class _FittedKernel:
         if not (is_whole and all(map(binding.stands_for, shapes, (answer.shape for answer in answers)))):
             shapes = self._ask_reference(Case.load(case.ordinary) if case.ordinary else case, closeness)
         with self._harness.turn_of(Role.KERNEL, self._owner, Stage.COMPILING):
-            built = self._built.at(axes)
+            if repr(dtypes) not in self._builds:
+                self._builds[repr(dtypes)] = lang.build(self._kernel.solution, definition, self._harness.device)
+            built = self._builds[repr(dtypes)].at(axes)
 
         def run() -> list[torch.Tensor]:
             layouts = zip(shapes, answers, strict=True) if built.takes_outputs else ()
@@ -296,6 +302,14 @@ class _FittedKernel:
 
         expected = [answer.reshape(shape) for answer, shape in zip(answers, shapes, strict=True)]
         return _SampleCall(run, list(binding.inputs.values()), {}, expected)
+
+    def _dtypes(self, tensors: list[torch.Tensor]) -> dict[str, str]:
+        try:
+            specs = self._kernel.problem.definition.inputs
+            names = [name for name, spec in specs.items() if spec.shape is not None]
+            return self._kernel._read_dtypes(dict.fromkeys(specs) | dict(zip(names, tensors, strict=False)))
+        except BadInput:
+            raise NotTaken("a dtype that its problem does not have") from None
 
     def _answers(self, case: Case) -> list[torch.Tensor]:
         declared = [torch_dtype(spec.dtype) for spec in self._definition.outputs.values()]
@@ -372,10 +386,7 @@ def attempt(
     closeness = Closeness(case.opinfo_tolerance, case.is_elementwise, atol, rtol)
     args, kwargs = case.arguments(place)
     try:
-        if isinstance(subject, _FittedKernel):
-            call = subject.call(case, args, kwargs, closeness)
-        else:
-            call = _function_call(subject, case, args, kwargs)
+        call = _call_of(subject, case, args, kwargs, closeness)
         if keeps:
             save((call.inputs, call.kwargs, call.expected), f"{path}.call")
         with harness.device.observer.observing(Observations()) as seen:
@@ -385,7 +396,44 @@ def attempt(
     if keeps:
         save([value if isinstance(value, int | float | complex) else _copy(value) for value in got], f"{path}.got")
     fault = closeness.difference(got, call.expected) or _input_fault(case, tensors_of([args, kwargs]), closeness)
+    if not fault and case.gradients and may_have_backward(text):
+        fault = _gradient_fault(harness, text, subject, case, closeness)
     return Verdict.FAILED if fault else Verdict.PASSED, fault or "", seen.findings
+
+
+def _call_of(subject: Any, case: Case, args: list[Any], kwargs: dict[str, Any], closeness: Closeness) -> _SampleCall:
+    if isinstance(subject, _FittedKernel):
+        return subject.call(case, args, kwargs, closeness)
+    return _function_call(subject, case, args, kwargs)
+
+
+def _gradient_fault(harness: Harness, owner: str, subject: Any, case: Case, closeness: Closeness) -> str | None:
+    """If it brings a backward of its own."""
+    args, kwargs = case.arguments(harness.device.torch_device)
+    names = [
+        name for name, value in (dict(zip(case.names, args, strict=True)) | kwargs).items() for _ in tensors_of(value)
+    ]
+    tensors = require_gradients([args, kwargs])
+    call = _call_of(subject, case, args, kwargs, closeness)
+    with harness.device.observer.observing(Observations()), harness.turn_of(Role.KERNEL, owner):
+        try:
+            if not has_own_backward(tensors_of(returned := call.run())):
+                return None
+            found = gradients_of(returned, tensors)
+        except Exception as error:
+            if refuses_training(describe_error(error)):
+                return None
+            raise
+    closeness = replace(closeness, is_elementwise=False)  # a broadcast operand's is a sum
+    for name, ours, theirs in zip(names, found, case.gradients or (), strict=True):
+        if theirs is not None and ours is None and theirs.any():
+            return f"The gradient of {name} is missing."
+        if theirs is not None and ours is not None:
+            # Where torch has no finite derivative, any will do.
+            ours = ours.cpu().where(theirs.isfinite(), theirs)
+            if fault := closeness.difference([ours], [theirs], f"gradient of {name}"):
+                return fault
+    return None
 
 
 def _build(harness: Harness, text: str, is_kernel: bool) -> _FittedKernel | Callable[..., Any]:

@@ -34,6 +34,8 @@ class Case:
     """The atol and rtol that OpInfo grants this operator in particular."""
     ordinary: str | None = None
     """The path of the same case with ordinary values, if it has extreme ones."""
+    gradients: list[torch.Tensor | None] | None = None
+    """Of each tensor among the arguments, by `gradients_of`, if torch has them."""
     on_host: Sequence[int] = ()
     """The positions of the tensors that torch wants on the CPU, wherever the others are."""
 
@@ -50,6 +52,22 @@ class Case:
         for at in self.on_host:
             args[at] = load(self.path)[0][at]
         return args, kwargs | ({"device": str(device)} if kwargs.get("device") else {})
+
+
+def require_gradients(arguments: Any) -> list[torch.Tensor]:
+    """Marks the floats among the tensors, and gives all of those."""
+    tensors = tensors_of(arguments)
+    return [tensor.requires_grad_() if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def gradients_of(outputs: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+    """For incoming gradients that depend only on each element's place, and that any float dtype holds exactly."""
+    wanted, results = [t for t in tensors if t.requires_grad], [y for y in tensors_of(outputs) if y.requires_grad]
+    incoming = [
+        ((torch.arange(y.numel(), device=y.device) * 5 % 7 - 2.5) / 2).to(y.dtype).view(y.shape) for y in results
+    ]
+    found = iter(torch.autograd.grad(results, wanted, incoming, allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in tensors]
 
 
 def is_default(name: str, value: Any, defaults: dict[str, Any]) -> bool:

@@ -23,7 +23,19 @@ from ...errors import quoted
 from ...tensors import dtype_name, tensors_of
 from ...worker.harness import Harness
 from .attempt import are_identical
-from .cases import EXTREME, Case, call_text, is_default, leaves, load, replaced, save, traits_of
+from .cases import (
+    EXTREME,
+    Case,
+    call_text,
+    gradients_of,
+    is_default,
+    leaves,
+    load,
+    replaced,
+    require_gradients,
+    save,
+    traits_of,
+)
 from .result import Sample, Verdict
 
 _IDLE_SECONDS = 300
@@ -301,6 +313,11 @@ def _write(function: Any, case: Case, args: list[Any], kwargs: dict[str, Any]) -
         raise _NoAnswer(f"torch gives {quoted(answer)}")
     after = tensors_of([own_args, own_kwargs])
     case.updated = None if all(map(are_identical, after, tensors_of([args, kwargs]))) else after
+    case.gradients = None
+    if case.updated is None and not case.ordinary:  # at extreme values, two right formulas overflow differently
+        with suppress(Exception), torch.enable_grad():  # it may have no derivative
+            tensors = require_gradients([own_args, own_kwargs])
+            case.gradients = gradients_of(function(*own_args, **own_kwargs), tensors)
     case.save()
 
 

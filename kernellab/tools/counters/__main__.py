@@ -22,7 +22,7 @@ values, _ = make_inputs(definition, workload, place, load_safetensors(definition
 built = lang.build(job.solution, definition, device).at(workload.axes)
 for switch_on in (device.synchronize, torch.cuda.profiler.start):
     outputs = allocate_outputs(definition, workload.axes, place) if built.takes_outputs else []
-    inputs = Arena().inputs(values)
+    call = built.prepared(*Arena().inputs(values), *outputs)
     switch_on()
-    built.function(*inputs, *outputs)
+    call()
 torch.cuda.profiler.stop()

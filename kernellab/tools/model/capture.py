@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 import re
 import warnings
 from collections import Counter
@@ -234,17 +233,15 @@ def _input_spec(seen: Sequence[Input], shape: list[str]) -> dict[str, Any]:
     if tensors and not (tensors[0].is_floating_point() or tensors[0].is_complex() or tensors[0].dtype == torch.bool):
         # For sizes that the model did not have, where values are drawn.
         spec["range"] = [min(int(tensor.min()) for tensor in tensors), max(int(tensor.max()) for tensor in tensors) + 1]
-    if any(given.strides for given in seen):
-        spec["description"] = "Contiguous here, but not in the model. The captured file's metadata has the strides."
     return spec
 
 
 def _stored(given: Input, folder: Path, blobs: dict[Path, Pieces]) -> dict[str, Any]:
     """A file for each tensor, named by its content, so that workloads share their weights."""
-    data = save({given.name: given.tensor}, {"strides": json.dumps(given.strides or given.tensor.stride())})
+    data = save({given.name: given.tensor})
     path = f"blob/{given.name[:64]}-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
     blobs[folder / path] = [data]
-    return {"type": "safetensors", "path": path, "tensor_key": given.name}
+    return {"type": "safetensors", "path": path, "tensor_key": given.name, "strides": given.strides}
 
 
 def _require_faithful(definition: Definition, recordings: Sequence[Recording], layout: Layout) -> None:

@@ -58,8 +58,9 @@ class InputMapping:
     order: tuple[str, ...]
     axes: dict[str, int] = field(default_factory=dict)
 
-    def inputs(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        dense = {name: tensors[at].detach().contiguous().view(shape) for name, (at, shape) in self.sources.items()}
+    def inputs(self, tensors: Sequence[torch.Tensor], keeps_graph: bool = False) -> list[Any]:
+        tensors = tensors if keeps_graph else [tensor.detach() for tensor in tensors]
+        dense = {name: tensors[at].contiguous().view(shape) for name, (at, shape) in self.sources.items()}
         return [dense[name] if name in dense else self.scalars[name] for name in self.order]
 
 
@@ -141,10 +142,10 @@ class Fit:
     """What torch returns, with meta tensors."""
     has_products: bool
 
-    def run(self, kernel: Kernel, given: Sequence[torch.Tensor]) -> _Tensors:
+    def run(self, kernel: Kernel, given: Sequence[torch.Tensor], keeps_graph: bool = False) -> _Tensors:
         """The outputs get torch's shapes and strides, on which a later `view` may rely."""
         with torch.autocast(given[0].device.type, enabled=False):
-            outputs = kernel(*self.mapping.inputs(given))
+            outputs = kernel(*self.mapping.inputs(given, keeps_graph))
         tensors = []
         for output, like in zip(tensors_of(outputs), tensors_of(self.result), strict=True):
             output = output.reshape(like.shape)
@@ -208,7 +209,8 @@ def _meta_result(call: ModelCall) -> Any:
 
 def _require_agreement(kernel: Kernel, call: ModelCall, mapping: InputMapping, outputs: list[torch.Tensor]) -> bool:
     """Returns whether the reference has matrix products."""
-    definition, device = kernel.problem.definition, open_device(str(call.tensors[0].device))
+    dtypes = kernel._read_dtypes(dict(zip(mapping.order, mapping.inputs(call.tensors), strict=True)))
+    definition, device = kernel.problem.definition.typed(dtypes), open_device(str(call.tensors[0].device))
     if len(outputs) != len(definition.outputs):
         raise Misfit(f"the call returns {plural(len(outputs), 'tensor')}, and the kernel {len(definition.outputs)}")
     with device.as_gpu():

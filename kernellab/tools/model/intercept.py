@@ -196,13 +196,17 @@ class Target:
     operator: str | None = None
     """As `plain_name` gives it."""
     module: torch.nn.Module | type[torch.nn.Module] | None = None
+    is_above_autograd: bool = False
+    """Whether it is to be taken as a function, so that a kernel's own backward counts."""
 
     @cached_property
     def is_composite(self) -> bool:
         """Whether torch takes it apart before its dispatcher, so that only its Python function shows it whole."""
         if self.operator is None or "." in self.operator:
             return False
-        return not any(_is_leaf(f"aten::{name}") for name in (self.operator, f"_{self.operator}"))
+        return self.is_above_autograd or not any(
+            _is_leaf(f"aten::{name}") for name in (self.operator, f"_{self.operator}")
+        )
 
 
 def target_of(given: Any) -> Target:

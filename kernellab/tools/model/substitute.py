@@ -17,7 +17,7 @@ from ...hooks import Displayed
 from ...lang.kernel import Kernel
 from ...lang.source import unused_name
 from ...spec.workload import Tolerance
-from ...tensors import tensors_of
+from ...tensors import has_own_backward, tensors_of
 from ...views.blocks import Block, Table, Tone, Words, note
 from ...views.show import VIEWS, View
 from .fit import (
@@ -59,16 +59,18 @@ class Substitution(Displayed):
 
 
 @contextmanager
-def substitute(kernels: Mapping[Any, Kernel]) -> Iterator[Substitution]:
+def substitute(kernels: Mapping[Any, Kernel], *, backward: bool = False) -> Iterator[Substitution]:
     """Run a model with kernels in place of operators or modules: `with substitute({"softmax": fused}) as calls:`.
 
     A key is an operator's name or function, a hotspots row, a module, or a module's class. A call falls back to torch
-    unless the kernel's definition has its dtypes and shapes and computes the same. Gradients are torch's own. Kernels
-    run in this process, without the protection that `bench` gives against crashes.
+    unless the kernel's definition has its dtypes and shapes and computes the same. Gradients are torch's own, or with
+    `backward` the kernel's. Kernels run in this process, without the protection that `bench` gives against crashes.
     """
     chosen = _read(kernels)
+    if backward:
+        chosen = {replace(target, is_above_autograd=True): kernel for target, kernel in chosen.items()}
     calls = Substitution(_kernels={target.label: kernel.name for target, kernel in chosen.items()})
-    interceptor = Interceptor(list(chosen), _Handler(chosen, calls), calls.hits, calls.fallbacks)
+    interceptor = Interceptor(list(chosen), _Handler(chosen, calls, backward), calls.hits, calls.fallbacks)
     with interceptor.active():
         yield calls
     for target, kernel in chosen.items():
@@ -99,20 +101,28 @@ def _read(kernels: Any) -> dict[Target, Kernel]:
 
 
 class _Handler:
-    def __init__(self, kernels: Mapping[Target, Kernel], calls: Substitution) -> None:
-        self._kernels, self._calls = kernels, calls
+    def __init__(self, kernels: Mapping[Target, Kernel], calls: Substitution, backward: bool) -> None:
+        self._kernels, self._calls, self._backward = kernels, calls, backward
         self._fits: dict[Hashable, Fit | str] = {}
         self._differing: set[Target] = set()
 
     def __call__(self, target: Target, call: ModelCall) -> Any:
         kernel = self._kernels[target]
         try:
+            is_trained = self._backward and any(tensor.requires_grad for tensor in call.tensors)
+            if is_trained and is_below_autograd():
+                raise Misfit("torch called it from inside another operator, whose own backward counts")
             fit = self._fit(target, call)
         except Misfit as misfit:
             reasons = self._calls.reasons.setdefault(target.label, [])
             if str(misfit) not in reasons and len(reasons) < _MOST_REASONS:
                 reasons.append(str(misfit))
             return NotImplemented
+        if is_trained and torch.is_grad_enabled():
+            outputs = fit.run(kernel, call.tensors, keeps_graph=True)
+            if not has_own_backward(outputs):
+                raise BadInput(f"{kernel.name} has no backward of its own. Leave out backward=True, to get torch's.")
+            return with_tensors(fit.result, outputs)
         return with_tensors(fit.result, _with_gradients(functools.partial(fit.run, kernel), call))
 
     def _fit(self, target: Target, call: ModelCall) -> Fit:

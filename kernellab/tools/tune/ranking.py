@@ -82,7 +82,7 @@ def best_of(results: Results, kernel: str | None, axes: Mapping[str, object]) ->
         raise BadInput(f"{kernel} was not tuned in these results. {choices(str(kernel), names)}")
     workloads: dict[str, dict[str, Entry]] = {}
     for entry, name in tuned:
-        if name == kernel and axes.items() <= {**entry.workload.axes, **entry.workload.scalars}.items():
+        if name == kernel and axes.items() <= {**entry.workload.point, **entry.workload.scalars}.items():
             workloads.setdefault(entry.label, {})[entry.kernel] = entry
     if not workloads:
         wanted = " ".join(f"{name}={value}" for name, value in axes.items())

@@ -2,13 +2,14 @@
 
 Its formats are kernellab's own, but it is stricter about them. `problem` rewrites the problem to suit it, and
 `extension` makes CUDA a torch extension. This file rewrites the solution, and `export` writes the folder.
+`modules` has the exports that are one file, and `source` the kernel's part of those.
 """
 
 import re
 import tempfile
 from pathlib import Path
 
-from ....errors import BadInput
+from ....errors import BadInput, choices
 from ....lang import check, language_of
 from ....lang.base import NO_DEFINITION
 from ....lang.carry import LEFT_IN_PLACE, local_modules
@@ -16,10 +17,11 @@ from ....lang.cuda import Cuda
 from ....lang.python import Python, bind, reference_modules, written_signature
 from ....lang.source import parse
 from ....spec.definition import Definition
-from ....spec.problem import Problem
+from ....spec.problem import Problem, by_dtypes
 from ....spec.saving import EXPORTED, with_copied_inputs, write_problem
 from ....spec.solution import Solution, SourceFile
 from .extension import as_extension
+from .modules import WRITERS, export_file
 from .problem import adapter, free_name, portable_problem
 
 _IMPORTS_US = re.compile(r"^\s*(import|from)\s+kernellab\b", re.M)
@@ -43,6 +45,12 @@ def caveats(solution: Solution, problem: Problem) -> list[str]:
         found.append(f"{solution.name} imports {', '.join(lacking)} from this machine, which the export lacks.")
     if definition.check_entrypoint:
         found.append(f"SOL-ExecBench will not call the check of {definition.name}, and compares the outputs itself.")
+    if any(spec.strided for spec in definition.inputs.values()) or any(
+        getattr(source, "strides", None) for workload in problem.workloads for source in workload.inputs.values()
+    ):
+        found.append(f"SOL-ExecBench passes only contiguous inputs, and {definition.name} has strided ones.")
+    if any(spec.dtype == "uint8" for spec in (definition.inputs | definition.outputs).values()):
+        found.append("SOL-ExecBench does not know uint8.")
     if not definition.outputs:
         found.append(f"{definition.name} has no outputs, and SOL-ExecBench compares nothing else: any kernel passes.")
     return found
@@ -98,7 +106,22 @@ def _among(names: list[str], known: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(name if name in known else known[0] for name in names or known[:1]))
 
 
-def export(solution: Solution, problem: Problem, folder: Path) -> tuple[Path, list[str]]:
+def export(solution: Solution, problem: Problem, path: Path, form: str) -> tuple[Path, list[str]]:
+    """Returns the kernel's file, and warnings."""
+    if form in WRITERS:
+        return path, export_file(solution, problem, path, form)
+    if form != "sol":
+        raise BadInput(f"unknown format {form!r}. {choices(str(form), ['sol', *WRITERS])}")
+    if path.suffix == ".py":
+        raise BadInput(f"{path} would be a folder for SOL-ExecBench. For one file, the format is {', '.join(WRITERS)}.")
+    if problem.definition.modules:
+        raise BadInput(f"{problem.name} needs several files, and SOL-ExecBench's problems are one.")
+    # It has one dtype for each tensor, so each gets a folder.
+    done = [_export_folder(solution, typed, path / name) for name, typed in by_dtypes(problem).items()]
+    return done[0]
+
+
+def _export_folder(solution: Solution, problem: Problem, folder: Path) -> tuple[Path, list[str]]:
     """Returns the solution's file, and what will keep SOL-ExecBench from judging it. Bad input writes nothing."""
     if not problem.workloads and problem.definition != NO_DEFINITION:
         raise BadInput(f"{problem.name} has no workloads to export.")
