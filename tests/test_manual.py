@@ -9,6 +9,7 @@ import pytest
 from clusters import CORES, LocalDask
 from support import ROOT, needs_triton
 
+from kernellab import cli
 from kernellab.cli import main
 
 GUIDE = sorted((ROOT / "docs" / "guide").glob("*.md"))
@@ -58,6 +59,9 @@ def test_the_guide_runs_in_order_and_shows_what_it_quotes(shell, tmp_path_factor
             if language == "sh":
                 for command in re.findall(r"(?m)^kernellab (.*)", hurried(code)):
                     assert main(shlex.split(command)) == 0, command
+            elif language == "yaml":
+                for command in re.findall(r"run: kernellab (.*)", code):
+                    assert cli._parser().parse_args(shlex.split(command)).command in ("bench", "compare")
             elif SCHEDULER in code:  # this cluster takes the place of the one that the reader starts
                 with LocalDask(tmp_path_factory.mktemp("cluster")) as cluster:
                     cluster.have(server=CORES[0])

@@ -38,6 +38,7 @@ SIGNATURES = {
         cache check_only target ranks on progress""",
     "bench_dataset": "dataset solutions output baseline all_workloads retry blob_roots on progress",
     "capture": "",
+    "compare": "",
     "conform": "op dtypes",
     "cost": "problem axes target",
     "cuda_stand_in": "",

@@ -197,7 +197,7 @@ class Judge:
                 leaderboard.objection(verdict.got[name], wanted) for name, wanted in self.answer.expected.items()
             )
         ]
-        return f"{' and '.join(names)} rules would pass this." if names else ""
+        return f"{' and '.join(names)} rules would pass this." if names and not self.answer.definition.forward else ""
 
     def warnings(self, verdict: Verdict, arguments: list[Any]) -> Iterator[Finding]:
         """About a verdict that passed."""

@@ -31,8 +31,9 @@ from .gpu import Capture, is_capturing, is_on_host, multiprocessors, place, refu
 Patch = tuple[Any, str, Any]
 """An owner, the name of an attribute, and its new value."""
 
-# transformers refuses to load a model if a new tensor is not on the default device.
-_KNOWING = ("torch.", "kernellab.", "transformers.")
+# transformers refuses to load a model if a new tensor is not on the default device. Helion traces on fake tensors,
+# which tell the truth.
+_KNOWING = ("torch.", "kernellab.", "transformers.", "helion.")
 
 
 @dataclass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..errors import Unsupported
@@ -30,11 +29,7 @@ class Helion(Python):
         # Its default is a search of minutes. A kernel's own `config` or `autotune_effort` comes before this.
         os.environ.setdefault("HELION_AUTOTUNE_EFFORT", "none")
         try:
-            internals = import_module("helion._compat")
+            import helion  # noqa: F401
         except ModuleNotFoundError:
             raise Unsupported("Helion is not installed. To get it: pip install 'kernellab[helion]'") from None
-        if device.emulates:
-            os.environ.setdefault("HELION_IGNORE_WARNINGS", "WrongDevice")  # its fake tensors do not pose as a GPU's
-            # It would ask torch's compiler about the GPU. These are Triton's least sizes of a product on NVIDIA's.
-            vars(internals)["_min_dot_size"] = lambda _, left, right: (1, 1, 32 if left.itemsize == 1 else 16)
         return super().build(solution, definition, device)

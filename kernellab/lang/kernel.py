@@ -345,7 +345,7 @@ def kernel(
     """
     if callable(source):
         _require_problem(problem)
-        own_name, (source, namespace) = getattr(source, "__name__", ""), calling(source, problem.definition)  # type: ignore[union-attr]
+        source, namespace, own_name = calling(source, problem.definition)  # type: ignore[union-attr]
         name = own_name if name is None and own_name.isidentifier() else name
     name = "kernel" if name is None else name
     if not name:

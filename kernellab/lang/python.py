@@ -29,7 +29,7 @@ from ..spec.problem import OF_A_RANK, RANK, Problem
 from ..spec.solution import BuildSpec, Solution, SourceFile
 from .base import Built, Language
 from .carry import local_modules
-from .carry.closure import close_over
+from .carry.closure import close_over, is_importable
 from .source import bound_names, parse, unused_name
 
 if TYPE_CHECKING:
@@ -186,16 +186,29 @@ def bind(name: str, signature: Signature, definition: Definition, takes_outputs:
     return ParameterBinding(takes_outputs, None if chosen == in_order[: len(chosen)] else chosen, of_rank)
 
 
-def calling(function: Callable[..., Any], definition: Definition) -> tuple[str, dict[str, Any]]:
-    """A cell whose `run` calls a function, and the namespace that it needs."""
-    inputs, owner = list(definition.inputs), getattr(function, "__self__", None)
-    name, names, keywords = unused_name("function", {*inputs, *definition.outputs}.__contains__), inputs, None
+def calling(function: Callable[..., Any], definition: Definition) -> tuple[str, dict[str, Any], str]:
+    """A cell whose `run` calls a function, the namespace that it needs, and the function's name."""
+    owner, member = _home_of(function)
+    own_name, names, keywords = member or getattr(function, "__name__", "function"), list(definition.inputs), None
     if signature := _signature_of(function):
-        binding = bind(getattr(function, "__name__", name), signature, definition, None)
-        names, keywords = [*inputs, *(definition.outputs if binding.takes_outputs else ())], binding.keywords
+        binding = bind(own_name, signature, definition, None)
+        names, keywords = [*names, *(definition.outputs if binding.takes_outputs else ())], binding.keywords
     passed = [f"{keyword}={value}" for keyword, value in zip(keywords, names, strict=True)] if keywords else names
-    target, method = (owner, f".{function.__name__}") if isinstance(owner, type) else (function, "")  # as in F.apply
-    return f"def run({', '.join(names)}):\n    return {name}{method}({', '.join(passed)})\n", {name: target}
+    name = unused_name("given", names.__contains__)
+    call = f"{'.'.join(filter(None, [name, member]))}({', '.join(passed)})"
+    return f"def run({', '.join(names)}):\n    return {call}\n", {name: owner}, own_name
+
+
+def _home_of(function: Callable[..., Any]) -> tuple[Any, str]:
+    """The class or module that holds it, and its name there, if it cannot tell itself. A torch operator cannot."""
+    if isinstance(owner := getattr(function, "__self__", None), type):  # as in Function.apply
+        return owner, function.__name__
+    is_anonymous = not hasattr(function, "__name__") and not isinstance(function, functools.partial)
+    for home, module in list(sys.modules.items()) if is_anonymous else ():
+        for name, value in list(getattr(module, "__dict__", {}).items()) if is_importable(home) else ():
+            if value is function:
+                return module, name
+    return function, ""
 
 
 def written_signature(tree: ast.Module, name: str) -> tuple[Signature, int] | None:
@@ -402,8 +415,14 @@ def import_reference(definition: Definition) -> ModuleType:
 
 def compiles(solution: Solution) -> bool:
     """Whether it uses torch.compile, whose kernels are not emulated."""
-    pattern = r"\btorch\.compile\b|\bfrom torch import .*\bcompile\b"
-    return any(re.search(pattern, source.content) for source in solution.sources)
+    for source in solution.sources:
+        with suppress(SyntaxError):
+            for node in ast.walk(ast.parse(source.content)) if "compile" in source.content else ():
+                if isinstance(node, ast.Attribute) and ast.unparse(node) == "torch.compile":
+                    return True
+                if isinstance(node, ast.ImportFrom) and re.match(r"from torch import .*\bcompile\b", ast.unparse(node)):
+                    return True
+    return False
 
 
 def reference_modules(problem: Problem, solutions: Iterable[Solution | None] = (), **options: bool) -> list[SourceFile]:

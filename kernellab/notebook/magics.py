@@ -213,6 +213,7 @@ class KernelLabMagics(Magics):
             %bench tiled --baseline fused
             %bench tiled --tune BLOCK=64,128,256 num_warps=4,8      tries all; best() on the result gives the fastest
             %bench fused --on client        on a Dask cluster: an address, or a variable that holds one or a Client
+            %bench fused --backward         also the gradients, checked and timed apart
             %bench pipe fused               a kernellab.Pipeline, with the time of each stage, beside a kernel
             results = %bench fused          results.passed, results.traces, results.failure()
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import kernel
+from support import kernel, problem
 
 import kernellab as kl
 

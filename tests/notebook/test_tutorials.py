@@ -136,6 +136,13 @@ CLAIMS = {
         "asm": ["HMMA", "LDGSTS"],
         "solution-2": [right("padded", 2), r"(?s)\A(?!.*the load of of_)"],
     },
+    "11_training_and_export": {
+        "bench-hasty": [failed("hasty", 2, 2), "Its forward pass is right", "With grad_out expanded"],
+        "bench-rms": ["✓ rms is right", "N=4096 backward"],
+        "export": ["def rms\\(x: torch.Tensor", "register_fake", "register_autograd"],
+        "run-test": ["It passes"],
+        "solution-3": [right("only_x", 1), "gradients of only_x are right"],
+    },
 }
 
 # The same, for what a tutorial's text says is in a tab.

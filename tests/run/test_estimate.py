@@ -259,3 +259,18 @@ def test_the_page_ranks_by_the_estimate_and_says_what_it_is(tmp_path):
     assert "Ranked on N=1000" in widget._table.value
     widget._tabs.selected_index = widget._tabs.titles.index("CPU times")
     assert "CPU time" in widget._panels["CPU times"].value
+
+
+@needs_triton
+def test_a_custom_operator_is_what_is_inside_it():
+    operator = double().replace("def run(x, out):", "def launch(x, out):")
+    operator += """
+@torch.library.custom_op("estimate::twice", mutates_args=(), device_types="cuda")
+def twice(x: torch.Tensor) -> torch.Tensor:
+    "It is opaque to torch.compile."
+    launch(x.clone(), out := torch.empty_like(x))
+    return out
+def run(x):
+    return twice(x)"""
+    found = at_full_size(bench(sized(COPY), operator=operator))["operator"]
+    assert [each.name for each in found.launches] == ["double", "torch's clone"] and not found.caveats

@@ -33,7 +33,7 @@ class Plus(torch.autograd.Function):
     ops, on = importlib.import_module("own_package.ops"), problem()
     functions = [ops.plus, ops.into, ops.Plus.apply, torch.add, functools.partial(ops.plus, alpha=1)]
     kernels = [kl.kernel(function, on) for function in functions]
-    assert [each.name for each in kernels] == ["plus", "into", "apply", "add", "kernel"]
+    assert [each.name for each in kernels] == ["plus", "into", "apply", "add", "function"]
     assert kl.bench(*kernels, check_only=True).require() and "SECRET" not in kernels[0].solution.to_json()
     with pytest.raises(AssertionError, match=r"(?s)✗ twice failed.*out\[\d+\] is"):
         kl.bench(kl.kernel(functools.partial(ops.plus, alpha=2), on, name="twice")).require()

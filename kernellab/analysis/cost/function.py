@@ -12,7 +12,16 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...compat import Overload, active_fake_mode, takes_device, tree_map_only, without_compiler, without_function_modes
+from ...compat import (
+    Overload,
+    active_fake_mode,
+    call_kernel,
+    has_kernel_for,
+    takes_device,
+    tree_map_only,
+    without_compiler,
+    without_function_modes,
+)
 from ...spec.base import is_packed
 from ...spec.definition import Definition
 from ...spec.trace import Cost
@@ -148,6 +157,11 @@ class Recorder(Watcher):
             return func(*args, **kwargs)
         if not isinstance(func, Overload):
             raise Untraceable(f"it calls {func}")
+        if self.allows_addresses and func.namespace not in ("aten", "prim", "prims", "profiler"):
+            # A user's operator is no more than the launches and operators inside it.
+            for key in (key for key in ("CPU", "CompositeExplicitAutograd") if has_kernel_for(func.name(), key)):
+                with self:
+                    return call_kernel(func, key, args, kwargs)
         with without_function_modes():
             if self._on_meta:
                 args, kwargs = tree_map_only(torch.Tensor, _to_meta, (args, kwargs))

@@ -84,8 +84,9 @@ def test_cuda_is_built_by_torch_for_each_dtype_and_can_be_called_by_another_kern
 
 def test_an_update_in_place_is_declared_and_has_no_backward():
     on = problem('def run(x: "float32[N]") -> None:\n    x.mul_(2)')
-    kernel("def run(x): x += x", on, name="double").export("k.py", "python")
+    kernel("def _forward(x): x += x\ndef run(x): _forward(x)", on, name="double").export("k.py", "python")
     without_kernellab("import k; k.double(x := torch.ones(2)); torch.library.opcheck(k.double, (x,)); assert x[0] == 2")
+    without_kernellab("import k, pytest; pytest.raises(ValueError, k.double, torch.ones(4)[::2]).match('contiguous')")
     noisy = 'def run(x: "float32[N]") -> "float32[N]":\n    return x * torch.rand_like(x)'
     with pytest.warns(UserWarning, match="no backward, as its reference is random"):
         kernel(noisy, problem(noisy), name="noisy").export("noisy.py", "python")

@@ -182,7 +182,7 @@ def _python(solution: Solution, problem: Problem) -> _Written:
         returns=f"tuple[{', '.join(['torch.Tensor'] * count)}]" if count > 1 else "torch.Tensor" if count else "None",
         about=f"({specs}) -> {', '.join(map(str, definition.outputs.values())) or None}",
         body=f"{outputs} = _forward({inputs})\n    return {dense}" if count else f"_forward({inputs})",
-        checks="\n".join(checks(problem, f"{name} takes {specs}")),
+        checks="\n".join(checks(problem, found.updated, f"{name} takes {specs}")),
         allocations="\n".join(allocations(problem, "empty")),
         outputs=outputs or None,
     )

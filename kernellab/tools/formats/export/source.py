@@ -25,6 +25,7 @@ from .extension import as_extension
 
 _EMBEDDED = re.compile(rf"""\bkernellab\.{re.escape(LOADER)}\(('(?:[^'\\]|\\.)*')\)""")
 _ADAPTER = "# line 1 of what kernellab adds to"
+_OURS = ("_forward", "_backward", "_save", "_gradients", "_own_memory", "_reference", "_tensor", "_problem")
 _BUILD = '''\
 import functools
 import hashlib
@@ -59,7 +60,8 @@ def standalone(solution: Solution, problem: Problem, reserved: str = "") -> str:
             solution.spec.destination_passing_style,
         )
         keywords = bind(function, written[0], problem.definition, takes_outputs).keywords if written else None
-        code, function = (_renamed(text, reserved, f"{reserved}_kernel") for text in (code, function))
+        for name in (reserved, *_OURS):
+            code, function = (_renamed(text, name, f"{name}_kernel") for text in (code, function))
     else:
         raise BadInput(f"{solution.name} is written in {language.title}, which cannot be exported.")
     forward = "\n".join(_forward(problem, function, takes_outputs, keywords))
@@ -154,7 +156,7 @@ def _forward(problem: Problem, function: str, takes_outputs: bool, keywords: lis
     definition = problem.definition
     yield f"def _forward({', '.join(definition.inputs)}):"
     for name in tensor_inputs(definition):
-        if not definition.inputs[name].strided and definition.outputs:  # a copy would not be updated in place
+        if not definition.inputs[name].strided:
             yield f"    {name} = {name}.contiguous()"
     passed, outputs = (
         [*definition.inputs, *(definition.outputs if takes_outputs else ())],
@@ -188,7 +190,7 @@ def allocations(problem: Problem, factory: str) -> Iterator[str]:
         yield f"    {name} = torch.{factory}({shape}, dtype={_dtype(definition, spec)}, device={device})"
 
 
-def checks(problem: Problem, message: str) -> Iterator[str]:
+def checks(problem: Problem, updated: list[str], message: str) -> Iterator[str]:
     """Lines that refuse other dtypes and shapes, which a kernel would take for its own without a word."""
     definition, conditions = problem.definition, []
     for name in tensor_inputs(definition):
@@ -198,6 +200,9 @@ def checks(problem: Problem, message: str) -> Iterator[str]:
             conditions.append(f"{name}.dtype in [{', '.join(f'torch.{dtype}' for dtype in dtypes)}]")
         elif not is_packed(spec.dtype):
             conditions.append(f"{name}.dtype == {_dtype(definition, spec)}")
+        if name in updated and not spec.strided:  # a copy would be updated in its place
+            conditions.append(f"{name}.is_contiguous()")
+            message += f", with {name} contiguous"
         conditions.append(f"{name}.dim() == {len(spec.shape or ())}")
         for at, size in enumerate(spec.shape or () if not is_packed(spec.dtype) else ()):
             if (wanted := _size(problem, size)) != f"{name}.shape[{at}]":
