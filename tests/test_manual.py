@@ -32,7 +32,7 @@ def examples(page):
 def hurried(code):
     """No example rests on how precise a time is."""
     code = re.sub(r"(?m)^((?:\w+ = )?%bench .*|kernellab bench .*)", r"\1 --budget 0.01", code)
-    return re.sub(r"kl\.bench\((.*)\)", r"kl.bench(\1, budget=0.01)", code)
+    return re.sub(r"kl\.bench\((.*?)\)(?=$|\n|\.require)", r"kl.bench(\1, budget=0.01)", code)
 
 
 def run_cell(shell, code, quoted):

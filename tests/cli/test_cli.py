@@ -118,7 +118,7 @@ def test_without_triton_pytorch_kernels_run_and_triton_ones_are_unsupported(tmp_
     lines = subprocess.run(command, env=environment, capture_output=True, text=True).stdout.splitlines()
     right, needs_triton = (json.loads(line)["evaluation"] for line in lines)
     assert (right["status"], needs_triton["status"]) == ("PASSED", "UNSUPPORTED")
-    assert "only for Linux" in needs_triton["log"]
+    assert "On Linux" in needs_triton["log"]
 
 
 def test_doctor_says_what_works_and_how_to_get_the_rest(capsys, monkeypatch):

@@ -47,7 +47,7 @@ def offered(notebook, text):
         ("%bench fast --tune BLOCK=1,2 ", ["SPLIT=", "N="]),
         ("%bench --tune BLOCK,S", ["BLOCK,SPLIT="]),
         ("%bench fast --tune BLOCK=1 --seed 1 fu", ["fused"]),
-        ("%bench --b", ["--baseline", "--build-timeout", "--budget"]),
+        ("%bench --b", ["--baseline", "--backward", "--build-timeout", "--budget"]),
         ("%bench --budget 1 --bu", ["--build-timeout"]),
         ("%bench --all fu", ["fused"]),
         ("%bench --seed 1 fu", ["fused"]),
