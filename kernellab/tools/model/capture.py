@@ -241,7 +241,8 @@ def _stored(given: Input, folder: Path, blobs: dict[Path, Pieces]) -> dict[str, 
     data = save({given.name: given.tensor})
     path = f"blob/{given.name[:64]}-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
     blobs[folder / path] = [data]
-    return {"type": "safetensors", "path": path, "tensor_key": given.name, "strides": given.strides}
+    source = {"type": "safetensors", "path": path, "tensor_key": given.name}
+    return source | ({"strides": given.strides} if given.strides else {})
 
 
 def _require_faithful(definition: Definition, recordings: Sequence[Recording], layout: Layout) -> None:

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,7 +91,7 @@ def test_products_of_all_layers_with_transposed_weights():
     source = next(workload for workload in problem.workloads if workload.axes["N"] == 48).inputs["mat2"]
     with safe_open(problem.blob_roots[0] / source.path, "pt") as file:
         assert_close(file.get_tensor("mat2"), model.qkv.weight.T)
-        assert json.loads(file.metadata()["strides"]) == [1, 16]
+    assert source.strides == [1, 16]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
