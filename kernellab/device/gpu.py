@@ -75,6 +75,9 @@ class CudaDevice(Device):
 
         `with torch.cuda.stream(…)` switches by `set_stream`, and `with stream` by a method of its base class.
         """
+        if self._timeline:  # CUPTI shows such work, and would take a sleep for the end of a call
+            yield
+            return
         delayed = {torch.cuda.current_stream()}
 
         def delaying(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -77,12 +77,12 @@ class Activity(NamedTuple):
     end_ns: int
 
 
-def start_quietly(profiler: torch.profiler.profile) -> None:
+def start_quietly(start: Callable[[], object]) -> None:
     is_set = _LOG_LEVEL in os.environ
     os.environ.setdefault(_LOG_LEVEL, _SILENT)  # else it logs each start and stop, and that there is no GPU
     try:
         with warnings.catch_warnings(action="ignore"):  # of schedules, which are not used here
-            profiler.start()
+            start()
     finally:
         if not is_set:
             del os.environ[_LOG_LEVEL]
@@ -91,22 +91,21 @@ def start_quietly(profiler: torch.profiler.profile) -> None:
 @contextmanager
 def recording(timeline: Timeline) -> Iterator[None]:
     """Afterwards the timeline has its spans, or its trouble."""
-    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    start_quietly(profiler)
-    try:
+    # torch.profiler's own class would import torch's compiler, which takes over a second.
+    profiler = torch.autograd.profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True)
+    with ExitStack() as stack:
+        start_quietly(lambda: stack.enter_context(profiler))
         time.sleep(_MARGIN_SECONDS)
         yield
         time.sleep(_MARGIN_SECONDS)
-    finally:
-        profiler.stop()
     timeline.spans, timeline.trouble = read_spans(activities_of(profiler), timeline.by_events)
 
 
 def activities_of(profiler: Any) -> list[Activity]:
-    """From its raw events, since `events()` takes seconds to build their tree."""
+    """From its raw events, since `function_events` takes seconds to build their tree."""
     return [
         Activity(each.correlation_id(), each.name(), each.device_type().name == "CUDA", each.start_ns(), each.end_ns())
-        for each in profiler.profiler.kineto_results.events()
+        for each in profiler.kineto_results.events()
         if not each.is_user_annotation()
     ]
 
@@ -121,7 +120,8 @@ def read_spans(activities: Sequence[Activity], by_events: Sequence[float | None]
     for first, last, milliseconds in zip(sleeps[::2], sleeps[1::2], by_events, strict=True):
         sleep, end = ordered[first], ordered[last]
         own = [each for each in ordered[first:last] if sleep.call < each.call < end.call]
-        if any("LaunchKernel" in each.name and each.call not in ran for each in own):
+        # A call that captures a graph launches without running, and has waited for the host.
+        if milliseconds is not None and any("LaunchKernel" in each.name and each.call not in ran for each in own):
             return [], "CUPTI dropped some kernels"
         work = sorted((each for each in own if each.is_on_gpu), key=lambda each: each.start_ns)
         spans.append(span := _span(work, sleep, end) if work else None)

@@ -260,7 +260,9 @@ class CorrectnessCheck:
         with self.harness.announcer.doing(Role.REFERENCE):
             judge.answer.require_something_to_test()
         # This call compiles and autotunes. What is wrong with a kernel shows better in the next, which is watched.
-        call = self._run(self.prepare(self.kernel), is_first=True)
+        call = self.prepare(self.kernel)
+        self.harness.device.synchronize()  # a stream that does not wait for its inputs has a round of its own
+        call = self._run(call, is_first=True)
         first = call.judged(judge)
         first_got = {} if first.passed else {name: tensor.clone() for name, tensor in first.got.items()}
         first = replace(first, got=first_got)

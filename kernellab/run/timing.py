@@ -3,11 +3,12 @@
 import gc
 import math
 import random
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -15,7 +16,9 @@ from ..check.guards import exact_convolutions, require_plain
 from ..check.judge import Judge
 from ..device.base import Device, Span, Stopwatch, Timeline
 from ..errors import RewardHack, clipped
+from ..lang.python import compiles
 from ..spec.settings import Settings
+from ..spec.solution import Solution
 from ..spec.trace import Breakdown, Part, Performance
 from ..worker.messages import Activity, Role
 from .correctness import CorrectnessCheck
@@ -63,11 +66,10 @@ class Samples:
     spans: list[Span] = field(default_factory=list)
 
     def refine(self, timeline: Timeline) -> None:
-        """A span would leave out the host's part of a call that waits for it, so that keeps the time by events."""
         for at, place in enumerate(self.places):
-            if (span := timeline.spans[place]) and timeline.by_events[place] is not None:
+            if span := timeline.spans[place]:
                 self.milliseconds[at], self.timer = span.milliseconds, "cupti"
-            self.spans += filter(None, [span])
+                self.spans.append(span)
 
     @property
     def median(self) -> float:
@@ -79,14 +81,15 @@ def sample(device: Device, subjects: Subjects, settings: Settings, limit: float 
     with device.steady(), _no_collections():
         with device.timeline() if subjects.is_one_call else nullcontext() as timeline:
             taken = _Sampler(device, subjects, settings, limit, timeline).run()
-        if timeline and timeline.trouble:  # recording has slowed the events down
-            taken = _Sampler(device, subjects, settings, limit, None).run()
-    for samples in taken:
-        if timeline and timeline.trouble:
-            samples.trouble = timeline.trouble
-        elif timeline:
+        if timeline is None:
+            return taken
+        for samples in taken if not timeline.trouble else ():
             samples.refine(timeline)
-    return taken
+        if not timeline.trouble and not any(samples.includes_host_time for samples in taken):
+            return taken
+        # Events have to do. Recording has slowed them down, and the host too.
+        again = _Sampler(device, subjects, settings, limit, None).run()
+    return [replace(new, trouble=timeline.trouble, spans=old.spans) for new, old in zip(again, taken, strict=True)]
 
 
 class _Sampler:
@@ -226,6 +229,9 @@ _CHANCE_OF_CHECK = 0.2
 _CHECKING_SHARE = 0.3
 _HURRIED_BUDGET = 0.01
 _MOST_LAUNCHES, _MOST_LETTERS = 8, 60
+_WITHOUT_TF32 = (
+    "Both times are without cuDNN's TF32, since a graph or compiled code keeps the kernels that were checked."
+)
 _NOT_AWAITED = (
     "Its work on another stream went on after the current stream had finished. Before it returns, it must make the "
     "current stream wait for any other."
@@ -238,7 +244,8 @@ class PairedTiming(Subjects):
         self._check, self._harness = check, check.harness
         self._subjects = [*filter(None, [baseline]), check.kernel]
         self.count, self.is_one_call = len(self._subjects), not check.job.definition.mesh
-        self._has_tf32 = check.usual().uses_cudnn and self.is_one_call
+        self._is_frozen = check.usual().uses_cudnn and any(_may_freeze(each.solution) for each in self._subjects)
+        self._has_tf32 = check.usual().uses_cudnn and self.is_one_call and not self._is_frozen
         """Whether cuDNN is timed as torch has it by default. Answers are only ever checked without TF32."""
         self._precision = ExitStack()
         self._chance = random.SystemRandom()
@@ -261,7 +268,7 @@ class PairedTiming(Subjects):
             is_hurried = job.is_hurried and harness.device.emulates and self._check.seen.has_launched
             settings = job.settings.model_copy(update={"budget": _HURRIED_BUDGET}) if is_hurried else job.settings
             taken = sample(harness.device, self, settings, limit=job.settings.timeout / 4)
-        notes = list(disturbances())
+        notes = [*disturbances(), *([_WITHOUT_TF32] if self._is_frozen and not harness.device.emulates else [])]
         for subject, samples in zip(self._subjects, taken, strict=True):
             name = "the reference" if subject.role == Role.REFERENCE else subject.solution.name
             notes += cautions(name, samples, harness.device.overhead_ms)
@@ -339,6 +346,10 @@ class PairedTiming(Subjects):
 
     def _is_checked(self, subject: Subject) -> bool:
         return self._judge is not None and subject.role == Role.KERNEL
+
+
+def _may_freeze(solution: Solution) -> bool:
+    return compiles(solution) or any(re.search("CUDAGraph|make_graphed", file.content) for file in solution.sources)
 
 
 def _by_launch(samples: Samples) -> list[Breakdown]:

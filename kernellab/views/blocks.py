@@ -317,7 +317,7 @@ COLOURS = {Tone.QUIET: "#7d7d7d", Tone.GOOD: "#1a85cc", Tone.BAD: "#d55e00", Ton
 _RULE = "1px solid rgba(128,128,128,0.3)"
 _MONOSPACE = "font-family:monospace;font-size:12px;line-height:1.5"
 _BAR_PIXELS, _CELL_BAR_PIXELS, _TILING_PIXELS = 240, 80, 144
-_SHORT_CELL = 40
+_SHORT_CELL = 26
 _DEEPEST_SHADE = 0.6
 
 

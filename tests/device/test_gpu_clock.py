@@ -116,7 +116,10 @@ def test_the_hosts_delay_is_not_counted(gpu, launch_delay):
     assert samples.milliseconds == pytest.approx([0.002] * 5) and not samples.includes_host_time
 
 
-def test_a_callable_that_synchronises_is_timed_all_the_same_and_flagged(gpu):
+@pytest.mark.parametrize("has_cupti", [False, True])
+def test_a_callable_that_synchronises_is_timed_all_the_same_and_flagged(gpu, has_cupti):
+    gpu.has_cupti = has_cupti
+
     def call():
         gpu.queue("kernel", 1)
         gpu.synchronize()
@@ -124,6 +127,7 @@ def test_a_callable_that_synchronises_is_timed_all_the_same_and_flagged(gpu):
 
     samples = timed(gpu, call)
     assert samples.includes_host_time and samples.median == pytest.approx(3, abs=0.02)
+    assert samples.timer == "events" and gpu.queued[-3:] == ["event", "kernel", "event"]  # and not while recording
 
 
 def test_a_warm_cache_is_not_flushed(gpu):
@@ -173,9 +177,8 @@ def test_ranks_meet_after_their_sleeps(gpu):
 
 
 def test_the_real_profilers_events_can_be_read():
-    gpu_clock.start_quietly(profiler := torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]))
-    torch.ones(1)
-    profiler.stop()
+    with torch.autograd.profiler.profile(use_kineto=True) as profiler:
+        torch.ones(1)
     (ones,) = (each for each in gpu_clock.activities_of(profiler) if each.name == "aten::ones")
     assert ones.call > 0 and ones.end_ns > ones.start_ns and not ones.is_on_gpu
 

@@ -165,6 +165,7 @@ def run(x: "float32[1, 1, N]") -> "float32[1, 1, N]":
     [
         ("torch.conv1d(x, x.new_ones(1, 1, 1))", "", {"reference", "kernel"}),
         ("torch.conv1d(x, x.new_ones(1, 1, 1))", "torch.backends.cudnn.allow_tf32 = False", {"reference"}),
+        ("torch.conv1d(x, x.new_ones(1, 1, 1))", "graph = torch.cuda.CUDAGraph()", set()),
         ("x * 1", "", set()),
     ],
 )

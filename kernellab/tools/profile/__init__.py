@@ -91,7 +91,7 @@ def _profile(run: Callable[[], object], variables: Mapping[str, object], warmup:
 @contextmanager
 def _running(profiler: torch.profiler.profile) -> Iterator[None]:
     _wait_for_gpu()
-    start_quietly(profiler)
+    start_quietly(profiler.start)
     try:
         yield
         _wait_for_gpu()
