@@ -398,6 +398,10 @@ _custom_operators = find_later("torch._library.custom_ops:OPDEFS")
 _backward_of, _kernels_of = (member(f"torch.library:CustomOpDef.{name}") for name in ("_backward_fn", "_backend_fns"))
 
 
+def custom_operator(name: str) -> Any:
+    return _custom_operators().get(name)
+
+
 def lacks_backward(node: Any) -> bool:
     """Whether a node of autograd's is that of such an operator, and would only raise."""
     operators = dict(_custom_operators())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import hooks
-from ..errors import BadInput, NoSuchName, choices, quoted
+from ..errors import BadInput, CompileError, NoSuchName, choices, quoted
 from ..files import StrPath, folder_path, normalize_text, read_json, read_text, require_text_name
 from ..hooks import Displayed
 from ..spec.annotations import annotated_problem
@@ -345,8 +345,14 @@ def kernel(
     """
     if callable(source):
         _require_problem(problem)
-        source, namespace, own_name = calling(source, problem.definition)  # type: ignore[union-attr]
-        name = own_name if name is None and own_name.isidentifier() else name
+        text, namespace, own_name = calling(source, problem.definition)  # type: ignore[union-attr]
+        try:
+            return kernel(text, problem, name=name or own_name.strip("<>"), language=language, namespace=namespace)
+        except (BadInput, CompileError):
+            raise BadInput(
+                f"{own_name} is a {type(source).__name__} that a worker process cannot import. Pass a function "
+                "from the top level of a module, which makes what it needs, or a functools.partial of one."
+            ) from None
     name = "kernel" if name is None else name
     if not name:
         raise BadInput("a kernel needs a name")

@@ -189,7 +189,8 @@ def bind(name: str, signature: Signature, definition: Definition, takes_outputs:
 def calling(function: Callable[..., Any], definition: Definition) -> tuple[str, dict[str, Any], str]:
     """A cell whose `run` calls a function, the namespace that it needs, and the function's name."""
     owner, member = _home_of(function)
-    own_name, names, keywords = member or getattr(function, "__name__", "function"), list(definition.inputs), None
+    own_name = member.removeprefix("ops.aten.") or getattr(function, "__name__", "function")
+    names, keywords = list(definition.inputs), None
     if signature := _signature_of(function):
         binding = bind(own_name, signature, definition, None)
         names, keywords = [*names, *(definition.outputs if binding.takes_outputs else ())], binding.keywords
@@ -203,6 +204,14 @@ def _home_of(function: Callable[..., Any]) -> tuple[Any, str]:
     """The class or module that holds it, and its name there, if it cannot tell itself. A torch operator cannot."""
     if isinstance(owner := getattr(function, "__self__", None), type):  # as in Function.apply
         return owner, function.__name__
+    if type(function).__name__ in ("OpOverload", "OpOverloadPacket"):
+        import torch
+
+        from ..compat import custom_operator
+
+        if (path := f"ops.{function}").startswith("ops.aten."):
+            return torch, path
+        function = custom_operator("::".join(path.split(".")[1:3])) or function  # its module has to be imported
     is_anonymous = not hasattr(function, "__name__") and not isinstance(function, functools.partial)
     for home, module in list(sys.modules.items()) if is_anonymous else ():
         for name, value in list(getattr(module, "__dict__", {}).items()) if is_importable(home) else ():

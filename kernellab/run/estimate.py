@@ -129,6 +129,7 @@ def _sample(harness: Harness, job: Job, solution: Solution, role: Role, gpu: Pea
                     unseen = Recorder(on_meta=False, allows_addresses=True).recording()
                     with harness.turn_of(role, owner, Stage.COMPILING), _choosing(call.sampling, gpu), unseen:
                         function = built.prepared(*arguments)
+                    call.seen.accesses.clear()
                     call.sampling.samples.clear()
                     recorder = Recorder(on_meta=False, allows_addresses=True)
                     with (

@@ -223,6 +223,7 @@ class _Series:
         except WorkerError as error:
             backward = Attempt.of_fault(error.fault)
         if backward.passed:
+            forward.outcome.findings[:] = [one for one in forward.outcome.findings if one.kind != "no kernel"]
             forward.outcome.findings.extend(
                 one for one in backward.outcome.findings if one not in forward.outcome.findings
             )
@@ -496,7 +497,7 @@ def _whole_block(job: Job, seen: Observations) -> int | None:
 def _idleness(job: Job, seen: Observations) -> list[Finding]:
     named = filter(None, map(lang.BY_NAME.get, job.solution.spec.languages))
     claimed = [language.title for language in named if language.must_launch]
-    if not claimed or seen.has_launched or 0 in job.workload.axes.values():
+    if not claimed or job.definition.forward or seen.has_launched or 0 in job.workload.axes.values():
         return []
     message = f"This {claimed[0]} solution launched no kernel of its own. Does it fall back to PyTorch here?"
     return [Finding(kind="no kernel", message=message)]

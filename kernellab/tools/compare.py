@@ -55,6 +55,7 @@ def require_speedup(value: Any) -> None:
 # Two runs.
 
 WRONG, SLOWER, FASTER, MENDED = "now wrong", "slower", "faster", "now right"
+GONE, UNCHECKED = "only in the old run", "no longer checked"
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,11 @@ class Change:
         if new and new.has_failed and not (old and old.has_failed):
             return WRONG
         if not old or not new:
-            return "only in the old run" if old else "only in the new run"
+            return GONE if old else "only in the new run"
         if old.has_failed:
             return MENDED if new.passed else ""
         if not old.timed or not new.timed:
-            return "no longer checked" if old.passed and not new.passed else ""
+            return UNCHECKED if old.passed and not new.passed else ""
         if (_basis(old), _method(old.timed)) != (_basis(new), _method(new.timed)):
             return "not comparable"
         return self._of_speed(old.timed, new.timed, new.is_estimated)
@@ -171,7 +172,9 @@ def _differences(old: Entry, new: Entry) -> Iterator[str]:
 
 def _page(comparison: Comparison) -> Iterator[Block]:
     kinds = [change.kind for change in comparison._changes]
-    counts = [f"{kinds.count(kind)} {kind}" for kind in (WRONG, SLOWER, FASTER, MENDED) if kind in kinds]
+    counts = [
+        f"{kinds.count(kind)} {kind}" for kind in (WRONG, SLOWER, FASTER, MENDED, GONE, UNCHECKED) if kind in kinds
+    ]
     lead = Words("✓ Nothing is worse.", Tone.GOOD) if comparison else Words("✗ Something is worse.", Tone.BAD)
     yield Line(lead, Words(f"Of {len(kinds)}: {', '.join(counts)}." if counts else ""))
     header = ["kernel", "workload", "old verdict", "new verdict", "old time", "new time", "change"]

@@ -3,7 +3,8 @@
 That is a solution of `Definition.backward`, which is then checked, timed and estimated like any other.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,10 @@ from ..worker.harness import Harness
 from ..worker.messages import Role
 
 _MOST_NAMED = 4
+_SHARED_STATE = (
+    "It is right unless another forward pass comes before it, as in a model with two such layers. Does it keep what "
+    "it saves in a global, or in a buffer that it reuses?"
+)
 _NO_BACKWARD = "It has no backward: its outputs do not require grad. Wrap its launches in a torch.autograd.Function."
 
 
@@ -83,17 +88,38 @@ class BackwardSubject(Subject):
     def prepare(
         self, inputs: Sequence[Any], arena: Arena, outputs: Mapping[str, torch.Tensor], guarded: bool, poisoned: bool
     ) -> Call:
+        backward = self._forward(inputs)
+        if guarded:  # as in a model with two such layers
+            self._forward([0.75 * value if _is_wide_float(value) else value for value in inputs])
+        call = _BackwardCall(backward, list(inputs), None, arena.guard() if guarded else [])
+        call.alone = functools.partial(self._alone, inputs)
+        return call
+
+    def _forward(self, inputs: Sequence[Any]) -> Callable[[], Any]:
+        """Its launches have been checked, and their costs are not the backward's."""
+        observer = self.harness.device.observer
+        with self.harness.turn_of(self.role, self.owner), observer.observing(Observations()), observer.unchecked():
+            return self.built.prepared(*inputs)
+
+    def _alone(self, inputs: Sequence[Any]) -> Any:
         with self.harness.turn_of(self.role, self.owner):
-            backward = self.built.prepared(*inputs)
-        return _BackwardCall(backward, list(inputs), None, arena.guard() if guarded else [])
+            return self._forward(inputs)()
 
     def _specialise(self, built: Built) -> Built:
         return differentiated(built, self.job.definition, self.job.workload.axes)
 
 
+def _is_wide_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.element_size() > 1
+
+
 class _BackwardCall(Call):
+    alone: Callable[[], Any]
+    """The same call, with no other between its two passes."""
+
     def blame(self, judge: Judge, failure: Verdict) -> tuple[list[int], str]:
         backward: Any = self.function
+        failure.got = {name: tensor.clone() for name, tensor in failure.got.items()}
         if not (detached := [name for name, (output, _) in backward.outputs.items() if not output.requires_grad]):
             hint = ""
         elif len(detached) == len(backward.outputs):
@@ -109,6 +135,8 @@ class _BackwardCall(Call):
             sentences.append(
                 f"The gradient of {_named(missing)} is missing. If it needs none, detach it in the reference."
             )
+        if wrong and not judge.answer.changed_inputs(self.inputs) and judge.verdict(self.alone(), self.inputs).passed:
+            sentences.append(_SHARED_STATE)
         return [], " ".join(sentences) + hint
 
 
@@ -116,8 +144,8 @@ def _named(names: list[str]) -> str:
     return " and of ".join(names) if len(names) < 3 else first_few(names, _MOST_NAMED)
 
 
-def brings_backward(harness: Harness, job: Job) -> bool:
-    """Whether a job's one kernel has a backward that somebody wrote."""
+def brings_backward(harness: Harness, job: Job, runs_it: bool = False) -> bool:
+    """Whether a job's one kernel has a backward that somebody wrote. With `runs_it`, not if that only refuses."""
     definition, workload, device = job.definition, job.workload, harness.device
     with (
         device.observer.observing(Observations()),
@@ -131,5 +159,11 @@ def brings_backward(harness: Harness, job: Job) -> bool:
         if kernel.built.takes_outputs and not isinstance(language_of(job.solution), Python):
             return False
         with harness.turn_of(Role.KERNEL, kernel.owner):
-            _, outputs = run_forward(kernel.built, definition, workload.axes, values.values())
-    return has_own_backward(outputs.values())
+            leaves, outputs = run_forward(kernel.built, definition, workload.axes, values.values())
+            is_own = has_own_backward(outputs.values())
+            try:
+                if is_own and runs_it:
+                    _Backward(leaves, {name: (y, torch.ones_like(y)) for name, y in outputs.items()})()
+            except NotImplementedError:
+                return False
+    return is_own

@@ -24,6 +24,8 @@ def test_a_function_of_ones_own_is_a_kernel():
     text = """import torch
 SECRET = "unused"
 def plus(y, x, *, alpha=1): return x + alpha * y
+@torch.library.custom_op("own::summed", mutates_args=())
+def summed(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor: return a + b
 def into(a, b, result): torch.add(a, b, out=result)
 class Plus(torch.autograd.Function):
     forward = staticmethod(lambda ctx, a, b: a + b)
@@ -32,11 +34,13 @@ class Plus(torch.autograd.Function):
     write_files({"own_package/__init__.py": "", "own_package/ops.py": text})
     ops, on = importlib.import_module("own_package.ops"), problem()
     functions = [ops.plus, ops.into, ops.Plus.apply, torch.add, functools.partial(ops.plus, alpha=1)]
-    kernels = [kl.kernel(function, on) for function in functions]
-    assert [each.name for each in kernels] == ["plus", "into", "apply", "add", "function"]
+    kernels = [kl.kernel(function, on) for function in [*functions, torch.ops.own.summed, torch.ops.aten.add.Tensor]]
+    assert [each.name for each in kernels] == ["plus", "into", "apply", "add", "function", "summed", "add.Tensor"]
     assert kl.bench(*kernels, check_only=True).require() and "SECRET" not in kernels[0].solution.to_json()
     with pytest.raises(AssertionError, match=r"(?s)✗ twice failed.*out\[\d+\] is"):
         kl.bench(kl.kernel(functools.partial(ops.plus, alpha=2), on, name="twice")).require()
+    with pytest.raises(ValueError, match="a worker process cannot import"):
+        kl.kernel(torch.nn.Bilinear(1, 1, 1).forward, on)
     with pytest.raises(ValueError, match="does not fit add"):
         kl.kernel(ops.into, problem('def run(x: "int64[]") -> "int64[]": ...', ""))
 

@@ -45,10 +45,26 @@ def product(source, reference=PRODUCT):
         (FUNCTION.format("dy = dy.view(-1).view(dy.shape); " + RIGHT), "RUNTIME_ERROR", "With grad_out sliced"),
         (FUNCTION.format("dw = (dy * x).sum(0); return dy.mul_(y), dw"), "INCORRECT_NUMERICAL", "its input grad_out"),
         (FUNCTION.format("raise NotImplementedError"), "PASSED", "were not checked"),
+        (
+            FUNCTION.format("x = KEPT[0]; " + RIGHT).replace("ctx.save_for", "KEPT[:] = [x]; ctx.save_for")
+            + "KEPT = []",
+            "INCORRECT_NUMERICAL",
+            "two such layers",
+        ),
         (OPERATOR.format("# it has no autograd"), "PASSED", "k is right"),
         (OPERATOR.format("product.register_autograd(lambda _, dy: (dy, dy[0]))"), "INCORRECT_NUMERICAL", "x and of y"),
     ],
-    ids=["right", "123", "missing", "dense only", "in place", "left out", "operator", "operator with one"],
+    ids=[
+        "right",
+        "123",
+        "missing",
+        "dense only",
+        "in place",
+        "left out",
+        "shared state",
+        "operator",
+        "operator with one",
+    ],
 )
 def test_a_kernels_own_backward_is_checked_by_default(device, source, status, said):
     results = kl.bench(product(source), device=device, check_only=True)

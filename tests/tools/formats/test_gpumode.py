@@ -44,7 +44,7 @@ def test_its_cases_are_the_workloads_and_its_buffer_is_no_input(task):
         ('return torch.mul(a, weights["w"] * weights["scale"], out=output)', "PASSED"),
         ('return (a * weights["w"] * weights["scale"]).double() + 0.005', "PASSED"),
         ('return output.add_(a * weights["w"] * weights["scale"])', "INCORRECT_NUMERICAL"),
-        ("return a.clone()", "INCORRECT_NUMERICAL"),
+        ("return a.double()", "INCORRECT_NUMERICAL"),
     ],
     ids=["right", "within its own check", "needs zeros", "wrong"],
 )

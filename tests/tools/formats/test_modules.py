@@ -92,6 +92,28 @@ def test_an_update_in_place_is_declared_and_has_no_backward():
         kernel(noisy, problem(noisy), name="noisy").export("noisy.py", "python")
 
 
+def test_sizes_are_solved_for_or_refused_and_odd_kernels_work():
+    halves = 'def run(ctx: "float32[M, 2 * N + 1]") -> "float32[M, N]":\n    return ctx[:, 1::2] * 1'
+    kernel("def run(ctx, out): out.copy_(ctx[:, 1::2])", problem(halves, "M=2 N=4"), name="odd").export(
+        "a.py", "python"
+    )
+    pooled = 'def run(x: "float32[N // 2]") -> "float32[N]":\n    return x.repeat(2)'
+    kernel("def run(x, out): out.copy_(x.repeat(2))", problem(pooled, "N=8"), name="twice").export("b.py", "python")
+    forward_only = "class F(torch.autograd.Function):\n    forward = staticmethod(lambda _, x: x.T.contiguous())\n"
+    turn = problem('def run(x: "float32[M, N]") -> "float32[N, M]":\n    return x.T.clone()', "M=2 N=3")
+    kernel(forward_only + "def run(x): return F.apply(x)", turn, name="turn").export("c.py", "python")
+    program = """
+    import a, b, c, pytest
+    x = torch.arange(7.0).view(1, 7).requires_grad_()
+    (a.odd(x).sum() + c.turn(x).sum()).backward()
+    assert a.odd(x).tolist() == [[1, 3, 5]] and x.grad.tolist() == [[1, 2, 1, 2, 1, 2, 1]]
+    assert len(b.twice(torch.ones(4))) == 8
+    pytest.raises(ValueError, a.odd, torch.ones(1, 8))
+    pytest.raises(ValueError, b.twice, torch.ones(5))
+    """
+    without_kernellab(program)
+
+
 def test_only_an_unedited_export_of_the_same_kernel_is_replaced(tmp_path):
     add, other = (kernel("def run(x, y): return x + y", name=name) for name in ("add", "other"))
     file = add.export("k.py", "gpumode")

@@ -62,6 +62,15 @@ def export_file(solution: Solution, problem: Problem, path: Path, form: str) -> 
 
 _OPERATOR = '''
 
+def _own_memory(results, given):
+    """An operator's results are as its fake says, and share memory with nothing."""
+    taken, own = {{tensor.untyped_storage().data_ptr() for tensor in given}}, []
+    for tensor in map(torch.Tensor.contiguous, results):
+        own.append(tensor.clone() if tensor.untyped_storage().data_ptr() in taken else tensor)
+        taken.add(tensor.untyped_storage().data_ptr())
+    return own
+
+
 @torch.library.custom_op("{library}::{name}", mutates_args={updated})
 def {name}({annotated}) -> {returns}:
     """{about}"""
@@ -80,20 +89,11 @@ _BACKWARD = '''
 def _backward({annotated}) -> list[torch.Tensor]:
     """{whose}, after another forward pass. As an operator, it is opaque to torch.compile."""
     with torch.inference_mode(False), torch.enable_grad():  # an operator runs below autograd
-        leaves = [{leaves}] = [tensor.detach().requires_grad_() for tensor in ({leaves},)]
+        _leaves = [{leaves}] = [tensor.detach().requires_grad_() for tensor in ({leaves},)]
         {outputs} = {forward}({inputs})
-        pairs = [pair for pair in [{pairs}] if pair[0].requires_grad]
-        found = torch.autograd.grad([y for y, _ in pairs], leaves, [dy for _, dy in pairs], materialize_grads=True)
-    taken = {{tensor.untyped_storage().data_ptr() for tensor in ({incoming},)}}
-    return [_own_memory(gradient, taken) for gradient in found]
-
-
-def _own_memory(tensor, taken):
-    """An operator's results may share memory with nothing, and the gradient of a sum does."""
-    if tensor.untyped_storage().data_ptr() in taken:
-        tensor = tensor.clone()
-    taken.add(tensor.untyped_storage().data_ptr())
-    return tensor.contiguous()
+        _outputs, _incoming = zip(*[pair for pair in [{pairs}] if pair[0].requires_grad])
+        _found = torch.autograd.grad(_outputs, _leaves, _incoming, materialize_grads=True)
+    return _own_memory(_found, [{tensors}, {incoming}])
 
 
 @_backward.register_fake
@@ -102,13 +102,12 @@ def _({inputs}, {incoming}):
 
 
 def _save(ctx, inputs, output):
-    [{inputs}] = inputs
-    ctx.save_for_backward({tensors})
-    ctx.numbers = [{numbers}]
+    ctx.save_for_backward(*filter(torch.is_tensor, inputs))
+    ctx.numbers = [value for value in inputs if not torch.is_tensor(value)]
 
 
-def _gradients(ctx, {every_incoming}):
-    [{tensors}], [{numbers}] = ctx.saved_tensors, ctx.numbers
+def _gradients(_ctx, {every_incoming}):
+    [{tensors}], [{numbers}] = _ctx.saved_tensors, _ctx.numbers
     [{gradients}] = _backward({inputs}, {incoming})
     return {returned}
 
@@ -135,7 +134,9 @@ def behaviour(harness: "Harness", job: Job) -> Behaviour:
     updated = [name for name in answer.expected if name in answer.inputs]
     can_differentiate = job.definition.has_gradients and not updated
     return Behaviour(
-        updated, answer.is_random, can_differentiate and may_have_backward(job) and brings_backward(harness, job)
+        updated,
+        answer.is_random,
+        can_differentiate and may_have_backward(job) and brings_backward(harness, job, runs_it=True),
     )
 
 
@@ -166,13 +167,14 @@ def _annotated(definition: Definition, with_defaults: bool) -> str:
 
 def _python(solution: Solution, problem: Problem) -> _Written:
     definition, name = problem.definition, as_identifier(solution.name)
-    if any(source.path.endswith("_problem.py") for source in solution.sources) or definition.modules:
+    if any(source.path.endswith("_problem.py") for source in solution.sources):
         raise BadInput(f"{solution.name} is written for a leaderboard's harness. Export it in that format.")
     name += "_" if keyword.iskeyword(name) or name in (*definition.inputs, "torch") else ""
     text, found, count = standalone(solution, problem, name), _observe(solution, problem), len(definition.outputs)
     inputs, outputs = ", ".join(definition.inputs), ", ".join(definition.outputs)
     specs = ", ".join(f"{key}: {spec}" for key, spec in definition.inputs.items())
-    dense = ", ".join(f"{key}.contiguous()" for key in definition.outputs)
+    dense = f"_own_memory([{outputs}], [{', '.join(tensor_inputs(definition))}])"
+    dense = f"tuple({dense})" if count > 1 else f"{dense}[0]"
     # Operators of one name may come from several exports.
     common = {"library": f"kernels_{hashlib.sha256(text.encode()).hexdigest()[:6]}", "name": name, "inputs": inputs}
     text += _OPERATOR.format(
@@ -188,6 +190,8 @@ def _python(solution: Solution, problem: Problem) -> _Written:
     )
     if not definition.has_gradients:
         return text, []
+    if definition.modules and not found.has_backward:
+        return text, [f"The operator {name} has no backward, as its reference needs GPU MODE's files."]
     if found.updated or found.is_random:
         why = "updates an input in place" if found.updated else "is random, and a backward would draw again"
         return text, [f"The operator {name} has no backward, as its reference {why}."]

@@ -6,6 +6,7 @@ import re
 import textwrap
 import tokenize
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ....cuda.program import Program, is_cuda_file
 from ....errors import BadInput
@@ -17,7 +18,7 @@ from ....lang.python import Python, bind, written_signature
 from ....lang.source import LOADER, parse
 from ....locations import without_markers
 from ....spec.base import is_packed
-from ....spec.definition import ConstAxis, Definition, ExprAxis, TensorSpec, VarAxis
+from ....spec.definition import GPU_MODE, ConstAxis, Definition, ExprAxis, TensorSpec, VarAxis
 from ....spec.expressions import parse_expression
 from ....spec.problem import Problem, by_dtypes
 from ....spec.solution import Solution
@@ -205,7 +206,11 @@ def checks(problem: Problem, updated: list[str], message: str) -> Iterator[str]:
             message += f", with {name} contiguous"
         conditions.append(f"{name}.dim() == {len(spec.shape or ())}")
         for at, size in enumerate(spec.shape or () if not is_packed(spec.dtype) else ()):
-            if (wanted := _size(problem, size)) != f"{name}.shape[{at}]":
+            wanted = _size(problem, size)
+            if isinstance(definition.axes.get(size), ExprAxis):
+                with suppress(BadInput):  # then no output depends on its parts either
+                    wanted = _formula(problem, size)
+            if wanted != f"{name}.shape[{at}]":
                 conditions.append(f"{name}.shape[{at}] == {wanted}")
     if conditions:
         yield "    if not (\n        " + "\n        and ".join(conditions) + "\n    ):"
@@ -223,19 +228,40 @@ def _teller(definition: Definition, axis: str) -> str:
 
 
 def _size(problem: Problem, size: str) -> str:
+    """An expression of the inputs' shapes."""
     definition = problem.definition
-    for name, spec in definition.inputs.items():
-        if size in (spec.shape or ()) and isinstance(definition.axes.get(size), VarAxis | ExprAxis):
-            return f"{name}.shape[{(spec.shape or []).index(size)}]"
-    match definition.axes.get(size):
-        case None:
-            return size
+    places = {
+        axis: f"{name}.shape[{at}]"
+        for name, spec in reversed(definition.inputs.items())
+        for at, axis in reversed(list(enumerate(spec.shape or ())))
+        if isinstance(definition.axes.get(axis), VarAxis | ExprAxis)
+    }
+    if size in places:
+        return places[size]
+    if not isinstance(definition.axes.get(size), VarAxis):
+        return _formula(problem, size)
+    for axis, place in places.items():  # as N from a dimension of 2 * N + 1
+        if isinstance(spec := definition.axes[axis], ExprAxis) and re.fullmatch(r"[\w\s*+()-]+", spec.expression):
+            formula = parse_expression(spec.expression)
+            if formula.names == {size}:
+                first, second, third = (formula.value({size: value}) for value in range(3))
+                if 0 < second - first == third - second:
+                    return f"(({place} - {first}) // {second - first})"
+    every = [definition.resolve_axes(workload.axes) for workload in problem.workloads]
+    table = {tuple(axes[axis] for axis in places): axes[size] for axes in every}
+    if not table or any(table[tuple(axes[axis] for axis in places)] != axes[size] for axes in every):
+        raise BadInput(f"The inputs' shapes do not tell {size}, which an output's shape needs. Give it one value.")
+    if len(set(table.values())) == 1 and GPU_MODE not in definition.tags:
+        return str(every[0][size])
+    return f"{table}[{', '.join(places.values())},]"  # it is known only for the problem's own sizes
+
+
+def _formula(problem: Problem, size: str) -> str:
+    match problem.definition.axes.get(size):
         case ConstAxis(value=value):
             return str(value)
         case ExprAxis(expression=text):
             names = parse_expression(text).names
             written = re.sub(r"[^\W\d]\w*", lambda word: _size(problem, word[0]) if word[0] in names else word[0], text)
             return f"int({written})" if re.search(r"(?<!/)/(?!/)|\d\.", text) else f"({written})"
-    if len(values := {workload.axes.get(size) for workload in problem.workloads}) == 1 and None not in values:
-        return str(values.pop())
-    raise BadInput(f"The inputs' shapes do not tell {size}. To export, give it one value, or return the outputs.")
+    return size
