@@ -118,7 +118,7 @@ def test_tab_on_a_magics_line_offers_no_words_of_the_cell(lab, expect):
     lab.open("tab.ipynb")
     lab.run_all()
     for typed, offered in [
-        ("%bench --b", ["--baseline", "--budget", "--build-timeout"]),
+        ("%bench --bu", ["--budget", "--build-timeout"]),
         ("%bench\nnever_run = never_set = never_", ["never_run", "never_set"]),
     ]:
         lab.editor(1).fill(typed)

@@ -29,7 +29,7 @@ def test_every_dtype(dtype, device):
     (x,) = kl.gen_inputs(definition, EMPTY, device)
     assert (x.dtype, str(x.device), x.shape) == (torch_dtype(dtype), device, (64, 32 if BITS[dtype] == 4 else 64))
     values = (unpack_fp4(x) if BITS[dtype] == 4 else x).double()
-    limit = {"bool": 1, "int8": 128}.get(dtype, 1024 if "int" in dtype else 2 if BITS[dtype] == 8 else 6)
+    limit = {"bool": 1, "int8": 128, "uint8": 255}.get(dtype, 1024 if "int" in dtype else 2 if BITS[dtype] == 8 else 6)
     assert limit * 0.4 < values.abs().max() <= limit
     assert "float" not in dtype or abs(values.std() - 1) < 0.1
     (out,) = kl.allocate_outputs(definition, {"N": 64}, device)

@@ -83,6 +83,52 @@ def test_scattered_stores_keep_their_order_and_race_on_any_one_shared_element(co
 
 
 @triton.jit
+def only_stores(data, places, values, start, COUNT: tl.constexpr, PRINTS: tl.constexpr = False):
+    j = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
+    tl.store(data + tl.load(places + j), tl.load(values + j))
+    if tl.program_id(0) == 3:
+        tl.store(data + start + tl.arange(0, 8), -1)
+        if PRINTS:
+            tl.device_print("printed")
+
+
+@pytest.mark.parametrize("programs", [4, 4000])
+def test_a_scatter_that_reads_nothing_back_races_on_a_shared_place_with_different_values(programs):
+    count = programs * 64
+    for at, place, value, is_race in [
+        (0, 0, 0, False),
+        *((at, 70, value, value != 70) for at in (0, count - 1) for value in (70, 5)),  # against another's scatter
+        (71, 70, 5, False),  # against its own
+        *((0, count + 2, value, value != -1) for value in (-1, 5)),  # against a row
+    ]:
+        places, values, data = torch.arange(count), torch.arange(count, dtype=torch.int32), ints(count + 8)
+        places[at], values[at] = place, value
+        seen = observed(lambda: only_stores[(programs,)](data, places, values, count, 64))  # noqa: B023
+        assert bool(seen.findings) == is_race and seen.traffic[0][1] == 4 * len(data), (at, place, value)
+        assert data[72 : count - 1].equal(values[72:-1])
+
+
+@triton.jit
+def counts_and_scatters(counts, data, ATOMIC: tl.constexpr):
+    own = counts + tl.program_id(0)
+    if ATOMIC:
+        tl.atomic_add(own, 1)
+    else:
+        tl.store(own, tl.load(own) + 1)
+    tl.store(data + 3 * tl.arange(0, 16), 1)
+
+
+def test_a_scatter_with_a_shared_place_updates_once_and_prints_once(capfd):
+    for atomic in (False, True):
+        counts = ints(4)
+        assert not observed(lambda: counts_and_scatters[(4,)](counts, ints(48), atomic)).findings  # noqa: B023
+        assert counts.tolist() == [1] * 4
+    data = ints(300)
+    assert observed(lambda: only_stores[(4,)](data, ints(256), torch.arange(256), 290, 64, True)).findings
+    assert capfd.readouterr().out.count("printed") == 1
+
+
+@triton.jit
 def reads_its_neighbour(x, y):
     program = tl.program_id(0)
     tl.store(y + program, 1)

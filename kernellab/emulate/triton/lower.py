@@ -18,6 +18,7 @@ from .values import (
     Map,
     Site,
     Uniform,
+    Use,
     Value,
     expression_of,
     new_buffer,
@@ -461,6 +462,7 @@ def _assert(context: Context, op: Op, condition: Value) -> None:
 
 def _print(context: Context, op: Op, *operands: Value) -> None:
     code, prefix = context.code, string_literal(op.string("prefix"))
+    context.uses.append((UNKNOWN_ROOT, Use.UPDATES, 0))  # so that the race check does not repeat the launch
     if not operands:
         code.line(f'kl_print(P, "%s", {prefix});')
     for number, (value, signed) in enumerate(zip(operands, op.integers("isSigned"), strict=True)):

@@ -210,7 +210,7 @@ class Access:
     """One operation's pointers and mask."""
 
     def __init__(
-        self, context: Context, op: Op, action: str, pointers: Value, mask: Value | None, use: int = 0
+        self, context: Context, op: Op, action: str, pointers: Value, mask: Value | None, use: int = Use.READS
     ) -> None:
         assert pointers.element.pointee is not None
         self.code: Code = context.code

@@ -354,11 +354,12 @@ Handler = Callable[..., Value | Sequence[Value] | None]
 
 
 class Use(IntFlag):
-    """As in program.h. A plain load has none."""
+    """As in program.h."""
 
     WRITES = 1
     UPDATES = 2
     SIGNALS = 4
+    READS = 8
 
 
 class Site(TypedDict):

@@ -80,7 +80,7 @@ def test_each_time_goes_to_its_stage_and_its_way_on_a_clock_that_discards_readin
         return read
 
     pipe = Pipeline([taking(1, 10), taking(2, 20)])
-    device = SimpleNamespace(stopwatch=stopwatch, steady=nullcontext, default_cache="cold")
+    device = SimpleNamespace(stopwatch=stopwatch, steady=nullcontext, default_cache="cold", timer="events")
     call = SimpleNamespace(function=functools.partial(pipe, 0))
     ways = time_parts(pipe, lambda: call, device, Settings(**QUICK, timeout=600))
     times = [[timed.latency_ms for timed in (*way.parts, way)] for way in ways]

@@ -5,8 +5,11 @@
 /* About as many programs as a GPU holds at once. */
 enum { MOST_HELPERS = 1024, HELPER_STACK = 1 << 20 };
 
+/* With more threads, their bitmaps could outweigh a tensor. */
+enum { MOST_BITMAPS = 32 };
+
 enum { FINISHED, FAILED, NO_MEMORY, NO_MEMORY_TO_WATCH };
-enum { WATCHES = 1, REVERSED = 2, MAY_WAIT = 4 };
+enum { WATCHES = 1, REVERSED = 2, MAY_WAIT = 4, IS_REPEATED = 8 };
 
 typedef struct { Fault fault; Traffic traffic; Race race; } Report;
 
@@ -72,7 +75,8 @@ static void take_programs(Launch *launch, Program *P, int backwards) {
 static void work(Launch *launch, int backwards) {
     Program P = launch->shared;
     Held held[HELD];
-    Watcher watcher = {launch->races, .held = held};
+    Bitmap *bitmaps[P.argument_count + 1];
+    Watcher watcher = {launch->races, .held = held, .bitmaps = memset(bitmaps, 0, sizeof bitmaps)};
     P.watcher = launch->races ? &watcher : 0;
     if (reserve_scratch(launch->scratch_bytes)) take_programs(launch, &P, backwards);
     free(watcher.marks);
@@ -147,13 +151,17 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
     Races *races = 0;
     if (options & WATCHES && launch.count > 1) {
         if (!(races = calloc(1, sizeof(Races)))) return NO_MEMORY_TO_WATCH;
-        races->race = &report->race;
+        races->race = &report->race, races->uses_bitmaps = !(options & IS_REPEATED) && threads <= MOST_BITMAPS;
         if (make_shadows(races, arguments, count, shadows)) launch.races = races;
     }
     run_on_team(&launch.team, parallel, launch.count > 1 ? threads : 1, run_programs, &launch, !(options & MAY_WAIT));
     join_helpers(&launch);
 
     int outcome = launch.taken < launch.count ? NO_MEMORY : races && races->out_of_memory ? NO_MEMORY_TO_WATCH : FINISHED;
+    if (launch.first_failed != INT64_MAX) outcome = FAILED;
+    int repeats = outcome == FINISHED && races && has_stored_twice(races, shadows, count);
     if (races) free_races(races, shadows, count);
-    return launch.first_failed != INT64_MAX ? FAILED : outcome;
+    if (!repeats) return outcome;
+    report->traffic = (Traffic){0};
+    return kl_launch(program, scratch_bytes, given, count, x, y, z, parallel, threads, options | IS_REPEATED, report);
 }

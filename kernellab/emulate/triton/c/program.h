@@ -27,8 +27,8 @@ typedef struct Launch Launch;
 typedef struct Shadow Shadow;
 typedef struct Watcher Watcher;
 
-/* What the kernel may do to a tensor: plain stores, atomic updates, and atomics whose results it uses. As in values.py. */
-enum { WRITES = 1, UPDATES = 2, SIGNALS = 4 };
+/* What the kernel may do to a tensor: plain stores, atomic updates, atomics whose results it uses, and plain loads. As in values.py. */
+enum { WRITES = 1, UPDATES = 2, SIGNALS = 4, READS = 8 };
 enum { ACQUIRES = 1, RELEASES = 2 };
 
 /* A tensor is the bytes from `value` up to `end`, and `sizes` has a bit for each size of access. A scalar has only a `value`. */
@@ -114,7 +114,7 @@ INLINE i64 bytes_in(Access access, Line line) { return (i64)MAX(line.end - line.
 INLINE const void *load_line(Program *P, Access access, Line line, void *to, u64 fill, int may_borrow) {
     P->traffic.loaded += bytes_in(access, line);
     if (LIKELY(writable_in_place(P, access, line) == access.length)) {
-        if (may_borrow && !P->arguments[access.root].uses) return (const void *)line.first;
+        if (may_borrow && P->arguments[access.root].uses == READS) return (const void *)line.first;
         return __builtin_memcpy(to, (const void *)line.first, (i64)access.length * access.size);
     }
     return kl_load_line(P, access, line, to, fill);

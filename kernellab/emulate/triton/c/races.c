@@ -2,7 +2,10 @@
 
    Each tensor that the kernel may write has a shadow: for every 64 elements, who has touched which. Two touches race
    if one is a plain write and neither program knows of the other's, whichever ran first here. A program knows of its
-   own touches, and of those that another released by an atomic which it then acquired. */
+   own touches, and of those that another released by an atomic which it then acquired.
+
+   That is slow for scattered stores. So a launch that can be repeated is first run with a mere bitmap of those for each
+   thread. Only if an element was stored twice is it run again, to learn by whom and with which values. */
 
 #include <sched.h>
 
@@ -17,7 +20,9 @@ typedef struct { u64 written, read; u32 writes, reads; int lock, has_lone; } Cel
 /* A scatter would need a Touch for each element. So a lone first store is noted in four bytes, until it matters. */
 typedef struct { u32 program : 24, site_plus_one : 8; } Lone;
 
-struct Shadow { i64 begin, end; int root, shift; Cell *cells; Lone *lone; };
+typedef struct Bitmap { struct Bitmap *next; u64 cells[]; } Bitmap;
+
+struct Shadow { i64 begin, end; int root, shift; Cell *cells; Lone *lone; Bitmap *bitmaps; };
 
 /* Stores of single elements to one cell, held back so that they take its lock once, when its memory has arrived. */
 typedef struct { Shadow *shadow; i64 cell; u64 elements; int site, slot; char values[CELL * 8]; } Held;
@@ -31,7 +36,7 @@ typedef struct { i64 address; u32 node; } Release;
 
 typedef struct {
     Race *race;
-    int is_over, out_of_memory, has_signals;
+    int is_over, out_of_memory, has_signals, uses_bitmaps, has_stored_twice;
     int pool_lock;
     u32 touch_count;
     Touch *chunks[CHUNKS];
@@ -51,6 +56,7 @@ struct Watcher {
     int held_count;
     u8 held_at[512];         /* a hash table of places in `held`, plus one */
     Held *held;
+    Bitmap **bitmaps;        /* its own, for each shadow's root */
 };
 
 static void lock(int *word) { while (__atomic_exchange_n(word, 1, __ATOMIC_ACQUIRE)) sched_yield(); }
@@ -321,6 +327,24 @@ static Held *find_held(Watcher *W, Shadow *shadow, int site, u64 element) {
     return held;
 }
 
+static i64 cells_in(const Shadow *shadow) { return ((shadow->end - shadow->begin) >> shadow->shift) / CELL + 1; }
+
+static u64 *own_bitmap(Watcher *W, Shadow *shadow) {
+    Bitmap **own = &W->bitmaps[shadow->root];
+    if (!*own && (*own = calloc(cells_in(shadow) + 1, sizeof(u64)))) (*own)->next = __atomic_exchange_n(&shadow->bitmaps, *own, __ATOMIC_RELAXED);
+    return *own ? (*own)->cells : 0;
+}
+
+static int has_stored_twice(const Races *races, Shadow *shadows, int count) {
+    u64 twice = races->has_stored_twice;
+    for (Shadow *shadow = shadows; shadow < shadows + count; shadow++)
+        for (i64 cell = 0; shadow->bitmaps && cell < cells_in(shadow); cell++) {
+            u64 stored = shadow->cells[cell].written;
+            for (const Bitmap *bitmap = shadow->bitmaps; bitmap; bitmap = bitmap->next) twice |= stored & bitmap->cells[cell], stored |= bitmap->cells[cell];
+        }
+    return twice != 0;
+}
+
 /* What a kernel calls. */
 
 INLINE int root_of(const Program *P, Access access, i64 address) {
@@ -354,15 +378,22 @@ static int hold_stores(Program *P, Access access, Line line, const i64 *addresse
     Watcher *W = P->watcher;
     const i64 begin = shadow->begin;
     Held *held = W->held;
+    u64 *bitmap = W->races->uses_bitmaps ? own_bitmap(W, shadow) : 0, twice = 0;
     BY_SIZE(access.size, for (int j = line.start; j < line.end; j++) {
         if (mask && !mask[j]) continue;
-        u64 element = (u64)((addresses ? addresses[j] : address_in(line, j)) - begin) / sizeof(T);
+        u64 element = (u64)((addresses ? addresses[j] : address_in(line, j)) - begin) / sizeof(T), bit = 1ULL << element % CELL;
+        if (bitmap) {
+            twice |= bitmap[element / CELL] & bit, bitmap[element / CELL] |= bit;
+            ((T *)begin)[element] = ((const T *)from)[j];
+            continue;
+        }
         /* The rows of a transposed tile meet the same cells in the same order. */
         if (++held >= W->held + W->held_count || held->cell != element / CELL || held->site != access.site || held->shadow != shadow)
             held = find_held(W, shadow, access.site, element);
-        held->elements |= 1ULL << element % CELL;
+        held->elements |= bit;
         ((T *)held->values)[element % CELL] = ((const T *)from)[j];
     })
+    if (twice) W->races->has_stored_twice = 1;
     return 1;
 }
 
@@ -400,6 +431,7 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
     int any = 0;
     for (int root = 0; root < count; root++) {
         races->has_signals |= arguments[root].uses & SIGNALS;
+        races->uses_bitmaps &= !arguments[root].uses || arguments[root].uses == READS || arguments[root].uses == WRITES;
         if (!(arguments[root].uses & WRITES) || arguments[root].shadow || arguments[root].value >= arguments[root].end) continue;
         Argument whole = arguments[root];
         Shadow *shadow = &shadows[root];
@@ -411,9 +443,8 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
             sizes |= part->sizes | part->value | part->end;
             part->shadow = shadow, other = -1;  /* the group has grown, and may now reach earlier tensors */
         }
-        int shift = __builtin_ctzll(sizes | 8);
-        *shadow = (Shadow){whole.value, whole.end, root, shift, calloc(((whole.end - whole.value) >> shift) / CELL + 1, sizeof(Cell))};
-        if (!shadow->cells) give_up(races);
+        *shadow = (Shadow){whole.value, whole.end, root, __builtin_ctzll(sizes | 8)};
+        if (!(shadow->cells = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races), races->uses_bitmaps = 0;
         any = 1;
     }
     return any;
@@ -422,7 +453,10 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
 static void begin_program(Watcher *W, i64 number) { W->program = number, W->segment = W->known = W->unswept = 0; }
 
 static void free_races(Races *races, Shadow *shadows, int count) {
-    for (int root = 0; root < count; root++) free(shadows[root].cells), free(shadows[root].lone);
+    for (Shadow *shadow = shadows; shadow < shadows + count; shadow++) {
+        for (Bitmap *bitmap; (bitmap = shadow->bitmaps); free(bitmap)) shadow->bitmaps = bitmap->next;
+        free(shadow->cells), free(shadow->lone);
+    }
     for (int chunk = 0; chunk < CHUNKS && races->chunks[chunk]; chunk++) free(races->chunks[chunk]);
     free(races->nodes), free(races->releases), free(races);
 }
