@@ -83,7 +83,7 @@ def test_a_product_by_tma_and_wgmma_with_ragged_edges(device):
 )
 def test_wrong_waits_fail(right, wrong, said):
     with pytest.raises(KernelFault, match=said):
-        multiply(GEMM.replace(right, wrong))
+        observed(lambda: multiply(GEMM.replace(right, wrong)))
 
 
 def test_a_wait_for_the_wrong_phase_is_a_race():

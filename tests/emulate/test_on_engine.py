@@ -28,6 +28,24 @@ def test_inline_assembly_runs_and_is_checked():
         reversed_bits[(1,)](x, 8)
 
 
+@triton.jit
+def bumped(x, out, READS_BACK: tl.constexpr):
+    j = tl.arange(0, 4)
+    value = tl.inline_asm_elementwise("add.s32 $0, $1, 1;", "=r,r", [tl.load(x + j)], tl.int32, True, 1)
+    tl.store(x + j, value)
+    if READS_BACK:
+        tl.store(out + tl.arange(0, 128), tl.load(x + tl.arange(0, 128) % 4))
+
+
+def test_of_the_races_in_a_program_those_that_triton_itself_makes_are_left_out():
+    def found(programs, reads_back):
+        return observed(lambda: bumped[(programs,)](*torch.zeros(2, 128, dtype=torch.int32), reads_back)).findings
+
+    assert not found(1, False)
+    assert "Blocks run in any order" in found(2, False)[0].message
+    assert "tl.debug_barrier()" in found(1, True)[0].message
+
+
 @gluon.jit
 def transposed(x, out):
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])

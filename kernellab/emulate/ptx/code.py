@@ -179,8 +179,6 @@ class Code:
         self.is_negated = False
         self.is_converged = False
         """Whether all lanes of the warp are known to be here."""
-        self.plain_loads: dict[str, list[Op]] = {}
-        """By how their address is written."""
 
     # Instructions.
 

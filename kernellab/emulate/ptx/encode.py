@@ -43,6 +43,7 @@ def encode(lowered: Lowered) -> Encoded:
     for code in lowered.functions:
         own = _guard_products(_without_copies(code.ops))
         _share_patterns(own)
+        _excuse_peeks([op for op in own if isinstance(op, Op)])
         _trace_addresses([op for op in own if isinstance(op, Op)])
         slots, end = _allocate(own, end)
         if code.is_reentrant:
@@ -116,6 +117,35 @@ def _share_patterns(items: list[Op | Label]) -> None:
                 op.mode = places[key] = min(free)
         for key in [key for key in places if key[1] in op.results]:
             del places[key]
+
+
+def _excuse_peeks(ops: list[Op]) -> None:
+    """A look at the old value before an atomic, as in a loop of compare-and-swap, is meant to race with atomics.
+
+    The two may compute their address differently. So each value gets a hash that sums and casts keep, as 32 bits would.
+    """
+    if not any(op.entry.name.startswith("atom.") for op in ops):
+        return
+    hashes: dict[Value, int] = {}
+    loads: dict[int, list[Op]] = {}
+
+    def hash_of(value: Value) -> int:
+        return value.lanes[0] if value.lanes else hashes.setdefault(value, hash((len(hashes), 0)))
+
+    for at, op in enumerate(ops):
+        name = op.entry.name
+        if name.startswith(("ld.", "atom.")) and isinstance(op.immediate, int):
+            peeks = loads.setdefault((hash_of(op.operands[0]) + op.immediate) % 2**32, [])
+            if name.startswith("ld."):
+                peeks.append(op)
+            else:
+                for peek in peeks:
+                    peek.sites = [(replace(site, flags=site.flags | Flags.STRONG), base) for site, base in peek.sites]
+        elif op.entry.kind == Kind.BARRIER:
+            loads.clear()
+        is_sum = re.fullmatch(r"(add|mov|cvt)(\.[us](32|64))+", name)
+        for result in op.results:
+            hashes[result] = sum(map(hash_of, op.operands)) if is_sum else hash((at, len(hashes), 1))
 
 
 def _trace_addresses(ops: list[Op]) -> None:

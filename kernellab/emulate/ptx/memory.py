@@ -119,10 +119,7 @@ def _load(code: Code, statement: Statement) -> None:
         ]
     else:
         flags = _order(statement, Flags.READS) | (_CONSTANT if "const" in statement.modifiers else Flags.NONE)
-        first = len(code.ops)
         values = load(code, pointer_at(code, address, space_of(statement)), bits, len(targets), flags)
-        loads = (op for op in code.ops[first:] if isinstance(op, Op) and op.entry.name.startswith("ld."))
-        code.plain_loads.setdefault(address, []).extend(loads)
     # Zeros lie above a value that was loaded alone, and only there.
     is_clean = type_[0] != "s" and (len(targets) == 1 or bits >= 32)
     for target, value in zip(targets, values, strict=True):
@@ -161,9 +158,6 @@ def _atomic(code: Code, statement: Statement) -> None:
     for target, old in zip(code.elements(targets), olds, strict=False):
         code.assign(target, old, type_)
     _complete_async(code, statement, size)
-    # A look at the old value, as before a compare-and-swap, is meant to race with other atomics.
-    for peek in code.plain_loads.get(address, ()):
-        peek.sites = [(replace(site, flags=site.flags | Flags.STRONG), base) for site, base in peek.sites]
 
 
 @lowers("membar fence")

@@ -98,12 +98,19 @@ class Report:
     def _findings(self) -> Iterator[Finding]:
         distinct: dict[object, Event] = {}
         # Blocks run on several cores. Sorting gives the same example every time.
-        warnings = (event for event in self.events if event.kind in _WARNINGS)
+        warnings = (event for event in self.events if event.kind in _WARNINGS and not self._is_of_copies(event))
         for event in sorted(warnings, key=lambda event: (event.kind, self._is_one_warp(event), event.block)):
             distinct.setdefault((event.kind, frozenset(self._places(event))), event)
         for event in list(distinct.values())[:_MAX_FINDINGS]:
             lines = list(map(SourceLine.at, self._places(event)))
             yield Finding(kind=_WARNINGS[event.kind], message=self._message(event), lines=lines)
+
+    def _is_of_copies(self, event: Event) -> bool:
+        """Triton gives several threads a copy of a small tile. All load it, and only one of them later stores it."""
+        if self.program or event.kind != "race" or event.block != event.other_block:
+            return False
+        earlier = self.sites[min(event.site, event.other_site)]
+        return not self.memory[event.region].is_shared and not earlier.flags & Flags.WRITES
 
     def _places(self, event: Event) -> list[Location]:
         places = (self.sites[site].place for site in (event.other_site, event.site) if site >= 0)
@@ -245,6 +252,7 @@ class Report:
                 "Blocks run in any order, and at once. Use atomicAdd, a second launch, or a fence before a flag.",
             )
         barrier = "__syncwarp() or __syncthreads()" if self._is_one_warp(event) else "__syncthreads()"
+        barrier = barrier if self.program else "tl.debug_barrier()"
         advice = f"Put {barrier} between them."
         if len(self._places(event)) == 1:
             advice = f"To add to one place from many threads, use atomicAdd. To pass a value on, use {barrier}."

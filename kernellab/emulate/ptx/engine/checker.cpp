@@ -173,7 +173,7 @@ struct Checker {
         if (ours & theirs & Strong && !(ours & theirs & Volatile && is_one_warp)) return;
         if (other.is_repeated && !(ours & Writes) && actors[warp.index].has_stored[other.site] & Bit[own.thread % Lanes]) return;
         if (is_far && ((theirs & Strong && acquired_at.count(address)) || knows_afar(other))) return;
-        if (!reported.insert(own.site << 16 | other.site | is_one_warp << 15).second) return;
+        if (!reported.insert(u32(is_far) << 31 | own.site << 16 | other.site | is_one_warp << 15).second) return;
         Event event = event_of(other.time == InFlight ? "unfinished copy" : "race", warp, own.site, own.thread % Lanes);
         int threads = warp.block->warp_count * Lanes, rank = other.thread / threads;
         event.other_site = other.site, event.address = address, event.region = &region - &watch.regions[0];
