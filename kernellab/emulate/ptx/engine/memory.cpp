@@ -112,9 +112,20 @@ template <class T, int N, class Address, bool is_in_shared> __attribute__((noinl
     rows.to_registers(warp, instruction, active);
 }
 
-template <class T, int N, class Address, bool is_in_shared> void load(Warp& warp, const Instruction& instruction, u32 active) {
+// Built in a register, as the next instruction would stall on reading 32 small stores.
+template <class T, class Address, bool is_in_shared> __attribute__((noinline)) void gather(Warp& warp, const Instruction& instruction) {
+    Direct<Address, is_in_shared> memory(warp, instruction, 1);
+    _Pragma("GCC unroll 4") for (int n = 0; n < 4; n++) {
+        auto at = [&](int lane) { return u32(*(T*)memory[8 * n + lane]); };
+        ((Simd<u32, 8>*)(warp.registers + instruction.at[0]))[n] = Simd<u32, 8>{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+    }
+}
+
+// It calls others only as its last step, and so needs no frame on the stack.
+template <class T, int N, class Address, bool is_in_shared, bool is_checked = false> __attribute__((noinline)) void load(Warp& warp, const Instruction& instruction, u32 active) {
     using Memory = Direct<Address, is_in_shared>;
-    if (__builtin_expect(warp.checker != nullptr, 0)) Memory::check(warp, instruction, N, active, nullptr);
+    if (is_checked) Memory::check(warp, instruction, N, active, nullptr);
+    else if (__builtin_expect(warp.checker != nullptr, 0)) return load<T, N, Address, is_in_shared, true>(warp, instruction, active);
     if (N > 1 || sizeof(T) > 4 || active != AllLanes) return load_rows<T, N, Address, is_in_shared>(warp, instruction, active);
     Memory memory(warp, instruction, N);
     auto* to = (Simd<u32, 8>*)(warp.registers + instruction.at[0]);
@@ -127,11 +138,7 @@ template <class T, int N, class Address, bool is_in_shared> void load(Warp& warp
         _Pragma("GCC unroll 4") for (int n = 0; n < 4; n++) to[n] = Simd<u32, 8>{} + u32(*(T*)memory[8 * n]);
         return;
     default:
-        // Built in a register, as the next instruction would stall on reading 32 small stores.
-        _Pragma("GCC unroll 4") for (int n = 0; n < 4; n++) {
-            auto at = [&](int lane) { return u32(*(T*)memory[8 * n + lane]); };
-            to[n] = Simd<u32, 8>{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
-        }
+        return gather<T, Address, is_in_shared>(warp, instruction);
     }
 }
 
