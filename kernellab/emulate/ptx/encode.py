@@ -42,9 +42,10 @@ def encode(lowered: Lowered) -> Encoded:
     items: list[Op | Label] = []
     for code in lowered.functions:
         own = _guard_products(_without_copies(code.ops))
-        _share_patterns(own)
         _excuse_peeks([op for op in own if isinstance(op, Op)])
         _trace_addresses([op for op in own if isinstance(op, Op)])
+        own = _with_bases(own, lowered.shared.constant(8, 0))
+        _share_patterns(own)
         slots, end = _allocate(own, end)
         if code.is_reentrant:
             pushes = [Op(entry_for("push"), [], [slot], [(Site(), None)], immediate=slot.size) for slot in slots]
@@ -101,6 +102,27 @@ def _guard_products(items: list[Op | Label]) -> list[Op | Label]:
                 guarded.append(Op(entry_for("wgmma.require"), [], [operand], [(site, None)], op.guard, op.is_negated))
         guarded.append(op)
     return guarded
+
+
+def _with_bases(items: list[Op | Label], zero: Value) -> list[Op | Label]:
+    """An access to global memory adds a base itself. That saves the sum of a parameter and an offset before it."""
+    uses = Counter(operand for op in items if isinstance(op, Op) for operand in op.operands)
+    written: dict[Value, tuple[int, Op]] = {}  # since the last label or jump
+    folded: set[Op | Label] = set()
+    for at, op in enumerate(items):
+        if isinstance(op, Label) or op.entry.kind > Kind.MASKED:
+            written.clear()
+            continue
+        if op.entry.name.startswith(("ld.global", "st.global")):
+            summed_at, sum_ = written.get(address := op.operands[-1], (0, op))
+            op.operands.append(zero)
+            if sum_.entry.name == "add.u64" and not sum_.guard and uses[address] == 1:
+                offset, base = sorted(sum_.operands, key=lambda value: bool(value.imported))
+                if base.imported and written.get(offset, (-1,))[0] < summed_at:
+                    op.operands[-2:] = offset, base
+                    folded.add(sum_)
+        written |= dict.fromkeys(op.results, (at, op))
+    return [op for op in items if op not in folded]
 
 
 def _share_patterns(items: list[Op | Label]) -> None:

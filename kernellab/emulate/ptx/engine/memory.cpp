@@ -80,18 +80,22 @@ template <class Address> INLINE void find_addresses(u64* generic, const Address*
     EACH_LANE generic[lane] = std::make_signed_t<Address>(given[lane]) + offset;
 }
 
-// Memory that is known to be global, or the block's own shared memory.
+// Memory that is known to be global, or the block's own shared memory. The former has one more operand, which is the same
+// in all lanes and is added too.
 template <class Address, bool is_in_shared> struct Direct {
     const Address* given;
     u64 offset, base;
 
     Direct(const Warp& warp, const Instruction& instruction, int at)
-        : given(warp.at<Address>(instruction.at[at])), offset(instruction.immediate), base(is_in_shared ? u64(warp.shared) : 0) {}
+        : given(warp.at<Address>(instruction.at[at])), offset(instruction.immediate), base(is_in_shared ? u64(warp.shared) : 0) {
+        if (!is_in_shared) offset += *(u64*)(warp.constants + instruction.at[at + 1]);
+    }
     char* operator[](int lane) const { return (char*)(base + ((given[lane] + offset) & (is_in_shared ? SharedMask : AddressMask))); }
 
     __attribute__((noinline)) static void check(Warp& warp, const Instruction& instruction, int at, u32 active, const void* values) {
         u64 generic[Lanes];
-        find_addresses(generic, warp.at<Address>(instruction.at[at]), instruction.immediate + (is_in_shared ? SharedWindow : 0));
+        Direct memory(warp, instruction, at);
+        find_addresses(generic, memory.given, memory.offset + (is_in_shared ? SharedWindow : 0));
         check_access(warp, instruction.site, generic, active, values);
     }
 };
