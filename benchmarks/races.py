@@ -27,6 +27,7 @@ CASES = [
     (Case("in_place.py", "N=4194304", "x[N]", "[N]", ""), "bfloat16"),
     (Case("locked_sum.py", "M=4096 N=1000", "x[M,N]", "[N]", ""), "float32"),
     (Case("scatter.py", "N=1000000", "x[N]", "[N]", ""), "float32"),
+    (Case("scatter_in_place.py", "N=1000000", "x[N]", "[N]", ""), "float32"),
 ]
 
 

@@ -83,6 +83,29 @@ def test_scattered_stores_keep_their_order_and_race_on_any_one_shared_element(co
 
 
 @triton.jit
+def single_steps(data, script, STEPS: tl.constexpr):
+    for step in range(STEPS):
+        at = script + (tl.program_id(0) * STEPS + step) * 3
+        if tl.load(at):
+            tl.store(data + tl.load(at + 1), 1 + tl.program_id(0) * STEPS + step)
+        else:
+            tl.store(at + 2, tl.load(data + tl.load(at + 1)))
+
+
+def test_single_elements_of_one_cell_race_exactly_when_shared_and_stored():
+    chance, outcomes = random.Random(0), set()
+    for _ in range(400):
+        script = [[[chance.randint(0, 1), 3 * chance.randrange(6) + own, 0] for _ in range(10)] for own in range(3)]
+        chance.choice(script[0])[1] = chance.randrange(18)
+        steps = [(program, is_store, place) for program, own in enumerate(script) for is_store, place, _ in own]
+        expected = any(a != b and is_store and here == there for a, is_store, here in steps for b, _, there in steps)
+        outcomes.add(expected)
+        found = races(lambda: single_steps[(3,)](ints(18), torch.tensor(script, dtype=torch.int32), 10))  # noqa: B023
+        assert len(found) == 2 * expected, script
+    assert outcomes == {False, True}
+
+
+@triton.jit
 def only_stores(data, places, values, start, COUNT: tl.constexpr, PRINTS: tl.constexpr = False):
     j = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
     tl.store(data + tl.load(places + j), tl.load(values + j))

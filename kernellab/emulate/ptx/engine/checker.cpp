@@ -6,6 +6,7 @@
 // A stamp's time is that of its warp, which moves on whenever the warp lets others know of its past. Within a cluster,
 // knowledge is a Clock, with a time for each warp. Between clusters it is a graph of what fences have released. A warp
 // releases and acquires as a whole, and so does a cluster towards others. That can hide a race, and never makes one up.
+#include <stddef.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -284,6 +285,21 @@ struct Checker {
         }
     }
 
+    // Most stores to global memory are a whole warp's, side by side, to granules that nobody has touched.
+    bool store_fresh(Warp& warp, u16 site, const u64* addresses, const void* values, const Watched& region) {
+        Shadow& shadow = *region.shadow;
+        u64 size = watch.sites[site].size, address = addresses[0] & AddressMask, first = (address >> shadow.shift) - shadow.begin, odd = address & (size - 1);
+        if (size != 1 << shadow.shift || shadow.has_others || (i64(addresses[0]) >= 0 && address != addresses[0])) return false;
+        if (address < region.begin || address + Lanes * size > region.end) return false;
+        u64 *stamps = (u64*)&shadow.stores[first], own = __builtin_bit_cast(u64, Stamp{actors[warp.index].time, u16(warp.index * Lanes), site});
+        EACH_LANE odd |= stamps[lane] | (addresses[lane] - addresses[0] - (u64(lane) << shadow.shift));
+        if (odd) return false;
+        memcpy((void*)address, values, Lanes * size);
+        __atomic_thread_fence(__ATOMIC_RELEASE);
+        EACH_LANE stamps[lane] = own + (u64(lane) << 8 * offsetof(Stamp, thread));
+        return true;
+    }
+
     // The region that holds the bytes, among those that the site's addresses come from.
     __attribute__((noinline)) const Watched& find(Warp& warp, u16 site, int lane, u64 address, u64 bytes) {
         static const Watched of_heap = {};
@@ -349,7 +365,8 @@ void check_access(Warp& warp, u16 number, const u64* addresses, u32 active, cons
     if (!is_done) {
         checker.actors[warp.index].is_open = true;
         if (values) checker.actors[warp.index].has_stored[number] |= active;
-        EACH_OF(active) checker.access<true>(warp, number, lane, addresses[lane], site.size, values ? (const char*)values + lane * site.size : nullptr, stage);
+        is_done = values && active == AllLanes && region.shadow && !(site.flags & Async) && stage == Now && checker.store_fresh(warp, number, addresses, values, region);
+        EACH_OF(is_done ? 0 : active) checker.access<true>(warp, number, lane, addresses[lane], site.size, values ? (const char*)values + lane * site.size : nullptr, stage);
     }
     if (stage == Ends) return;
     if (use.region->begin < LocalWindow) note_traffic(warp, site.flags & Reads ? __builtin_popcount(active) * site.size : 0, site.flags & Writes ? __builtin_popcount(active) * site.size : 0);

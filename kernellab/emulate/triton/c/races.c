@@ -17,7 +17,8 @@ typedef struct { u64 elements; u32 next, program, segment, site : 31, is_atomic 
 /* The lists have the latest first. Atomics count as reads, since they too race only with plain writes. */
 typedef struct { u64 written, read; u32 writes, reads; int lock, has_lone; } Cell;
 
-/* A scatter would need a Touch for each element. So a lone first store is noted in four bytes, until it matters. */
+/* A scatter would need a Touch for each element. So one that a single program has touched is noted in four bytes,
+   until it matters. That is a store if the cell has it as written. */
 typedef struct { u32 program : 24, site_plus_one : 8; } Lone;
 
 typedef struct Bitmap { struct Bitmap *next; u64 cells[]; } Bitmap;
@@ -244,26 +245,33 @@ INLINE void check_overwrite(Watcher *W, const Shadow *shadow, Cell *cell, u64 el
     cell->read &= ~elements;
 }
 
-static int note_lone(Watcher *W, Shadow *shadow, Cell *cell, u64 element, int site) {
-    if (W->segment || W->program >> 24 || site >= 255) return 0;
+static i64 cells_in(const Shadow *shadow) { return ((shadow->end - shadow->begin) >> shadow->shift) / CELL + 1; }
+
+INLINE int note_lone(Watcher *W, Shadow *shadow, Cell *cell, u64 element, int site, int is_store) {
+    int is_first = !(element & (cell->written | cell->read));
+    if (W->segment || W->program >> 24 || site >= 255 || !(is_first ? cell->writes | cell->reads : cell->has_lone)) return 0;
     if (!__atomic_load_n(&shadow->lone, __ATOMIC_ACQUIRE)) {
         lock(&W->races->pool_lock);
-        if (!shadow->lone) shadow->lone = calloc(((shadow->end - shadow->begin) >> shadow->shift) + CELL, sizeof(Lone));
+        if (!shadow->lone) shadow->lone = calloc(cells_in(shadow) * CELL, sizeof(Lone));
         unlock(&W->races->pool_lock);
         if (!shadow->lone) return 0;
     }
-    shadow->lone[(cell - shadow->cells) * CELL + __builtin_ctzll(element)] = (Lone){W->program, site + 1};
+    Lone *lone = &shadow->lone[(cell - shadow->cells) * CELL + __builtin_ctzll(element)];
+    if (!is_first && !(lone->site_plus_one && lone->program == W->program)) return 0;
+    if (is_store) cell->written |= element, cell->read &= ~element;
+    else if (is_first) cell->read |= element;
+    if (is_store || is_first) *lone = (Lone){W->program, site + 1};
     return cell->has_lone = 1;
 }
 
-static void list_lone(Watcher *W, const Shadow *shadow, Cell *cell) {
-    Lone *lone = shadow->lone + (cell - shadow->cells) * CELL;
-    for (u32 j = 0, number; j < CELL; j++)
-        if (lone[j].site_plus_one && (number = new_touch(W))) {
-            *touch_at(W, number) = (Touch){1ULL << j, cell->writes, lone[j].program, 0, lone[j].site_plus_one - 1};
-            cell->writes = number, lone[j] = (Lone){0};
-        }
-    cell->has_lone = 0;
+static void list_lone(Watcher *W, const Shadow *shadow, Cell *cell, u64 elements) {
+    for (u32 number; elements; elements &= elements - 1) {
+        Lone *lone = &shadow->lone[(cell - shadow->cells) * CELL + __builtin_ctzll(elements)];
+        if (!lone->site_plus_one || !(number = new_touch(W))) continue;
+        u32 *list = cell->written & elements & -elements ? &cell->writes : &cell->reads;
+        *touch_at(W, number) = (Touch){elements & -elements, *list, lone->program, 0, lone->site_plus_one - 1};
+        *list = number, *lone = (Lone){0};
+    }
 }
 
 /* A store is made under the lock, so that the next one can compare its values. */
@@ -284,14 +292,14 @@ INLINE void touch_run(Watcher *W, Shadow *shadow, int site, i64 element, i64 cou
             here = MIN(CELL - at % CELL, end - at);
             u64 elements = ~0ULL >> (CELL - here) << at % CELL;
             Cell *cell = &shadow->cells[at / CELL];
-            if (cell->has_lone && elements & cell->written) list_lone(W, shadow, cell);
+            if (count == 1 && !is_atomic && note_lone(W, shadow, cell, elements, site, from != 0)) continue;
+            if (cell->has_lone) list_lone(W, shadow, cell, elements & (cell->written | cell->read));
             if (!from) {
                 check_read(W, shadow, cell, elements, site, is_atomic);
                 continue;
             }
-            int is_first = !(elements & (cell->written | cell->read));
-            if (!is_first) check_overwrite(W, shadow, cell, elements, site, (char *)shadow->begin + (at << shift), from + ((at - element) << shift));
-            if (!(is_first && count == 1 && cell->writes && note_lone(W, shadow, cell, elements, site))) remember(W, &cell->writes, elements, site, 0, 1, 0);
+            if (elements & (cell->written | cell->read)) check_overwrite(W, shadow, cell, elements, site, (char *)shadow->begin + (at << shift), from + ((at - element) << shift));
+            remember(W, &cell->writes, elements, site, 0, 1, 0);
             cell->written |= elements;
         }
         if (from) memcpy((char *)shadow->begin + (start << shift), from + ((start - element) << shift), (end - start) << shift);
@@ -312,6 +320,12 @@ static void let_go(Watcher *W) {
 
 INLINE int first_slot(u64 element) { return element / CELL * 0x9E3779B97F4A7C15 >> 55; }
 
+INLINE void prefetch_shadow(const Shadow *shadow, u64 element) {
+    __builtin_prefetch(&shadow->cells[element / CELL], 1), __builtin_prefetch(&shadow->cells[element / CELL & -CELLS_PER_LOCK], 1);
+    __builtin_prefetch((char *)shadow->begin + (element << shadow->shift), 1);
+    if (shadow->lone) __builtin_prefetch(&shadow->lone[element], 1);
+}
+
 static Held *find_held(Watcher *W, Shadow *shadow, int site, u64 element) {
     int slot = first_slot(element);
     Held *held = 0;
@@ -321,13 +335,9 @@ static Held *find_held(Watcher *W, Shadow *shadow, int site, u64 element) {
     if (held || W->held_count == HELD) let_go(W), slot = first_slot(element);
     held = &W->held[W->held_count++], W->held_at[slot] = W->held_count;
     held->shadow = shadow, held->cell = element / CELL, held->elements = 0, held->site = site, held->slot = slot;
-    __builtin_prefetch(&shadow->cells[held->cell], 1), __builtin_prefetch(&shadow->cells[held->cell & -CELLS_PER_LOCK], 1);
-    __builtin_prefetch((char *)shadow->begin + (element << shadow->shift), 1);
-    if (shadow->lone) __builtin_prefetch(&shadow->lone[element], 1);
+    prefetch_shadow(shadow, element);
     return held;
 }
-
-static i64 cells_in(const Shadow *shadow) { return ((shadow->end - shadow->begin) >> shadow->shift) / CELL + 1; }
 
 static u64 *own_bitmap(Watcher *W, Shadow *shadow) {
     Bitmap **own = &W->bitmaps[shadow->root];
@@ -395,6 +405,11 @@ static int hold_stores(Program *P, Access access, Line line, const i64 *addresse
     })
     if (twice) W->races->has_stored_twice = 1;
     return 1;
+}
+
+static void expect_touch(const Program *P, Access access, i64 address) {
+    const Shadow *shadow = access.root < 0 ? 0 : P->arguments[access.root].shadow;
+    if (shadow) prefetch_shadow(shadow, (u64)(address - shadow->begin) >> shadow->shift);
 }
 
 static int passes_signals(const Program *P, Access access, i64 address) {
