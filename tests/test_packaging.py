@@ -35,7 +35,7 @@ cuda = kl.kernel({CUDA_ADD!r}, kl.load_problem("vector_add"))
 assert kl.bench(cuda, axes="N=10", device="cpu").passed
 print(kl.__file__, kl.bench(kernel).passed, kernellab.notebook.server.copy_tutorials(pathlib.Path("copy"))[0])
 """
-    environment = {**os.environ, "PYTHONPATH": str(unpacked), "KERNELLAB_CACHE": str(tmp_path / "cache")}
+    environment = {**os.environ, "PYTHONPATH": str(unpacked)}  # builds go by their sources, so a missing one shows
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

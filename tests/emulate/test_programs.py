@@ -251,7 +251,7 @@ def test_another_process_builds_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELLAB_CACHE", str(tmp_path))  # other tests build into the shared one meanwhile
 
     def libraries():
-        command = [sys.executable, "-m", "kernellab", "bench", CASES / "add", "--device", "cpu"]
+        command = [sys.executable, "-m", "kernellab", "bench", CASES / "add", "--device", "cpu", "--check-only"]
         subprocess.run([*command, "--solution", CASES / "add/triton_ok.py"], cwd=ROOT, check=True)
         return {file: file.stat().st_mtime_ns for file in tmp_path.glob("*/libraries/*/*.so")}
 
