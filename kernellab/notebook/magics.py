@@ -115,6 +115,8 @@ class KernelLabMagics(Magics):
 
             "float32[M, N // 2]"                    a dimension that is an expression
             "int64[M] in 0..V"                      values in a range, the end excluded
+            "T[M, N]"                               a dtype that the line sweeps, as by T=float32,bfloat16
+            "float32[M, N] strided"                 an input that also arrives sliced, transposed and expanded
             eps: float = 1e-6                       a scalar
             -> ("float32[M]", "lse: float32[M]")    several outputs
             "float32[K, N] S[1]"                    with --mesh: split along axis 1. R is replicated, P a partial sum
@@ -125,7 +127,7 @@ class KernelLabMagics(Magics):
 
             %definition                  lists the problems
             %definition rmsnorm          loads a built-in one
-            %definition path/to/folder   loads a SOL-ExecBench or FlashInfer-Bench problem
+            %definition path/to/folder   loads a SOL-ExecBench, FlashInfer-Bench or GPU MODE problem
             %definition 19_ReLU.py       loads a KernelBench file
         """
         options, words = DEFINITION.read(line)
@@ -148,7 +150,7 @@ class KernelLabMagics(Magics):
     @cell_magic
     @_with_options_of(KERNEL)
     def kernel(self, line: str, cell: str) -> Kernel:
-        """Build a Triton, PyTorch or CUDA kernel, and bind NAME to a function that returns its outputs.
+        """Build a Triton, CUDA, Helion or PyTorch kernel, and bind NAME to a function that returns its outputs.
 
             %%kernel fast --for vector_add
             @triton.jit

@@ -34,7 +34,9 @@ class Settings(Model):
     all_workloads: bool = _option(False, "--all", "also run GPU-sized workloads on a CPU", is_stored=False)
     rules: Rules = _option("strict", "--rules", "whose numerical verdicts to give: our own, or a leaderboard's")
     check_only: bool = _option(False, "--check-only", "check, and do not time")
-    budget: float = _option(0.2, "--budget S", "seconds of sampling for each kernel and workload")
+    budget: float = _option(
+        0.2, "--budget S", "seconds of sampling for each kernel and workload (0.01 beside an estimate)"
+    )
     samples: int | None = _option(None, "--samples N", "take exactly this many samples")
     warmup: int | None = _option(None, "--warmup N", "make exactly this many untimed calls first")
     cache: Literal["warm", "cold"] | None = _option(None, "--cache", "default: cold on a GPU, warm on a CPU")

@@ -30,9 +30,9 @@ def launch(x, out, stride):
 CUDA_COPY = """
 // launch: grid=cdiv(N, 256), block=256
 __global__ void copy(const float* x, float* out, int N) {
-    __shared__ float last;
+    volatile __shared__ float last;
     int i = blockIdx.x * blockDim.x + threadIdx.x;
-    last = i;
+    if (N < 0) last = i;
     if (i < N) out[i] = last == -1 ? 0 : x[i];
 }
 """
@@ -90,16 +90,22 @@ def test_a_right_exp_passes(device):
     assert reasons(result) == {"x cannot be viewed as [N]"}
 
 
-def test_cuda_passes_on_empty_samples_and_tells_of_dense_copies_and_races(device):
+def test_cuda_passes_on_empty_samples_and_tells_of_dense_copies_and_warnings(device):
     copy = kernel(CUDA_COPY, problem(EXP.replace("exp()", "clone()")))
     result = conform(copy, "clone", device, dtypes=["float32", "float16"])
     assert result.matrix == {"clone": {"float32": "passed", "float16": "not taken"}}, result
     assert any("empty" in sample.traits for sample in result.samples if sample.verdict == "passed")
     assert "dense copies" in str(result)
     if device == "cpu":  # a GPU has no checker
-        assert "It has warnings" in str(result) and str(result).count("warning, race") == 1
+        assert "It has warnings" in str(result) and str(result).count("warning, unwritten") == 1
     assert not result.counts["no answer"]  # some have a memory_format
     assert not result.passed and not result.groups and result["clone", torch.float32].passed
+
+
+def test_a_race_fails_a_sample_whose_values_are_right():
+    copy = kernel(CUDA_COPY.replace("if (N < 0) last", "last"), problem(EXP.replace("exp()", "clone()")))
+    result = conform(copy, "clone", "cpu", dtypes=["float32"])
+    assert result.matrix == {"clone": {"float32": "failed"}} and "Race in shared memory" in str(result), result
 
 
 def test_torchs_own_operators_pass_all_four_families(device):

@@ -97,8 +97,8 @@ def _improvements(
 ) -> Iterator[tuple[str, Load]]:
     """Each piece of advice, with the launch as it would be at best. The two shares are of its bytes from DRAM."""
 
-    def without(cycles: Mapping[Unit, float], start: Load = load) -> Load:
-        return replace(start, cycles={unit: max(own - cycles.get(unit, 0), 0) for unit, own in load.cycles.items()})
+    def without(cycles: Mapping[Unit, float]) -> Load:
+        return replace(load, cycles={unit: max(own - cycles.get(unit, 0), 0) for unit, own in load.cycles.items()})
 
     def spared(*units: Unit) -> Load:
         return without({unit: load.cycles[unit] for unit in units})

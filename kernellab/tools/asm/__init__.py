@@ -1,8 +1,8 @@
 """`asm`: what NVIDIA's compilers make of a kernel, without a GPU.
 
-A worker calls the kernel's `run` in a `dry_run`. There `triton_launches` and `cuda_launches` compile each launch for
-the target and record it in `launches`, which makes an `Entry` of the `result` from the compiler's `listings`.
-CUDA with host code is built by `host_build` and run by `host_code`. `view` shows the result, and `magic` is `%asm`.
+A worker calls the kernel's `run` in a `dry_run`. There `triton_launches` and `launches` compile each launch for the
+target and record it. The latter makes an `Entry` of the `result` from the compiler's `listings`. `view` shows the
+result, and `magic` is `%asm`.
 """
 
 import re
@@ -61,7 +61,7 @@ def asm(
     The result is a sequence of entries, with `registers`, `spill_bytes`, `shared_bytes`, `occupancy`, `ptx` and
     `sass`. The kernel's `run` is called in a worker process, where its launches are compiled and not run.
 
-    arch: "sm_75" to "sm_100". By default that of the first GPU, or "sm_90".
+    arch: "sm_75" to "sm_121". By default that of the first GPU, or "sm_90".
     axes: one value for each of some axes, as "M=4096" or {"M": 4096}. The largest workload that fits them is taken.
     config: which configuration of an autotuned kernel to show, from 1. By default the first that fits.
     block, shared: the launch of CUDA that is only launched by hand. There, `axes` gives template parameters.

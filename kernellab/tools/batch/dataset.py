@@ -52,7 +52,8 @@ def bench_dataset(
     A broken problem or solution is listed in `faults`, and the rest are run. An interrupt ends the run, and the
     leaderboard so far is returned with `interrupted` set.
 
-    dataset: a tree of SOL-ExecBench's problem folders, FlashInfer-Bench's definitions or KernelBench's files.
+    dataset: a tree of SOL-ExecBench's problem folders, FlashInfer-Bench's definitions, KernelBench's files or GPU
+        MODE's folders.
     solutions: folders or files. A solution's JSON names its problem; a source file, or a folder above it, is named
         after it.
     output: a file to which each trace is appended when it is done. Jobs that are in it, and unchanged, are skipped.

@@ -76,7 +76,9 @@ class Contents:
             contents._add(item)
         if not contents.items:
             where = "under definitions/" if is_dataset(dataset) else "in it"
-            raise BadInput(f"{dataset}: holds no problem. No definition or KernelBench file was found {where}.")
+            raise BadInput(
+                f"{dataset}: holds no problem. No definition, task.yml or KernelBench file was found {where}."
+            )
         return contents
 
     def load(self, item: Item) -> Problem | None:

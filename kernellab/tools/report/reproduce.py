@@ -16,10 +16,10 @@ from ...spec.inputs import InputFile
 from ...spec.problem import Problem
 from ...spec.settings import Recipe, Settings
 from ...spec.solution import Solution
-from ...spec.trace import Evaluation, Trace
+from ...spec.trace import Trace
 from ...spec.workload import SafetensorsInput, Workload
-from ...views.blocks import Block, Line, Listing, Table, Words, note, speedup_with_margin, tie_word
-from ...views.grid import Entry, Grid
+from ...views.blocks import Block, Line, Listing, Table, Words, factor, note, speedup_with_margin, tie_word
+from ...views.grid import TOO_CLOSE, Entry, Grid
 from .bundle import Bundle, find_input
 
 _MAX_REASONS = 3
@@ -32,12 +32,13 @@ class Rerun:
     obstacle: str = ""
     """Why it could not be run."""
 
-    def pairs(self) -> list[tuple[Entry, Evaluation | None]]:
-        now = {(trace.solution, trace.workload.uuid): trace.evaluation for trace in self.results.traces}
-        return [(then, now.get((then.kernel, then.workload.uuid))) for then in Grid(self.record.results()).entries]
+    def pairs(self) -> list[tuple[Entry, Entry | None]]:
+        now = {(entry.kernel, entry.workload.uuid): entry for entry in Grid(self.results).entries}
+        judged = (then for then in Grid(self.record.results()).entries if not then.is_only_sampled)
+        return [(then, now.get((then.kernel, then.workload.uuid))) for then in judged]
 
-    def changes(self) -> list[tuple[Entry, Evaluation]]:
-        return [(then, now) for then, now in self.pairs() if now and now.status != then.evaluation.status]
+    def changes(self) -> list[tuple[Entry, Entry]]:
+        return [(then, now) for then, now in self.pairs() if now and now.evaluation.status != then.evaluation.status]
 
 
 @dataclass(frozen=True)
@@ -132,14 +133,14 @@ def rerun_page(rerun: Rerun, number: int) -> Iterator[Block]:
     yield Line(title, Words(f"(seed {rerun.record.recipe.settings.seed})" if rerun.record.recipe else ""))
     rows = []
     for then, now in rerun.pairs():
-        verdict: str = now.status if now else "not run"
-        if now and now.status != then.evaluation.status:
+        verdict: str = now.evaluation.status if now else "not run"
+        if now and now.evaluation.status != then.evaluation.status:
             verdict += " (changed)"
-        rows.append([then.label, then.kernel, then.evaluation.status, verdict, *map(_speedup, (then.evaluation, now))])
+        rows.append([then.label, then.kernel, then.evaluation.status, verdict, *map(_speedup, (then, now))])
     header = ["workload", "kernel", "verdict then", "verdict now", "speed-up then", "speed-up now"]
     yield Table(header, [list(map(Words, row)) for row in rows], numbers_from=4)
     for then, now in [change for change in rerun.changes() if change[1].message][:_MAX_REASONS]:
-        yield Listing(Words(f"{then.kernel} on {then.label}: {now.status}"), now.message)
+        yield Listing(Words(f"{then.kernel} on {then.label}: {now.evaluation.status}"), now.message)
     yield from map(note, rerun.results.notes)
 
 
@@ -163,15 +164,17 @@ def closing_page(reruns: Sequence[Rerun]) -> Iterator[Block]:
         yield Line(Words("? No verdict could be compared."))
 
 
-def _speedup(evaluation: Evaluation | None) -> str:
-    if evaluation is None or (timed := evaluation.performance) is None:
+def _speedup(entry: Entry | None) -> str:
+    if entry is None or not (timed := entry.timed) or not timed.speedup_factor:
         return ""
-    figure = speedup_with_margin(timed)
+    figure = factor(timed.speedup_factor, True) if entry.is_estimated else speedup_with_margin(timed)
     if timed.is_tie:
-        figure = f"{tie_word(timed)}, {figure}"
+        figure = TOO_CLOSE if entry.is_estimated else f"{tie_word(timed)}, {figure}"
     if timed.baseline != "reference":
         figure += f" over {timed.baseline}"
-    return f"{figure} (CPU)" if evaluation.environment.device == "cpu" else figure
+    if entry.is_estimated and entry.estimate:
+        return f"{figure} ({entry.estimate.target} estimate)"
+    return f"{figure} (CPU)" if entry.evaluation.environment.device == "cpu" else figure
 
 
 def _environment(traces: Sequence[Trace]) -> dict[str, str]:

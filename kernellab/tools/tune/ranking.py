@@ -61,7 +61,7 @@ def ranked(workloads: Sequence[Mapping[str, Entry]]) -> list[Standing]:
             is_on_cpu = first.evaluation.environment.device == "cpu" and not first.is_estimated
             standings.append(Standing(name, first.tuning, times, is_on_cpu, warnings))
     standings.sort(key=lambda standing: standing.latency_ms)
-    # Among ties, prefer the one with the fewest warnings: a lead that is only noise is not worth a data race.
+    # Among ties, prefer the one with the fewest warnings: a lead that is only noise is not worth one.
     best = min([*standings[:1], *tied_with_best(standings)], key=lambda standing: len(standing.warnings), default=None)
     return sorted(standings, key=lambda standing: standing is not best)
 

@@ -39,6 +39,12 @@ def test_verdicts_and_environments_are_compared(reproduce, monkeypatch, device):
     assert ["torch", "1.0", torch.__version__] in [line.split() for line in out.splitlines()]
 
 
+def test_without_a_gpu_the_estimates_of_the_workloads_that_ran_are_compared(reproduce):
+    twice = kernel("def run(x, y): return x + 0 + y")
+    status, out = reproduce(kl.write_report(kl.bench(twice, full_size="N=100000000", device="cpu")))
+    assert status == 0 and out.count("0.50× (H100 estimate)") == 2 and "could not be compared" not in out, out
+
+
 def test_an_input_beyond_the_limit_is_found_by_its_hash(reproduce, monkeypatch):
     Path("data").mkdir()
     save_file({"x": torch.ones(100)}, "data/x.safetensors")

@@ -91,7 +91,6 @@ template <class Sum> struct Fragment {
 // Adds the products of 8 rows of A with 8 columns of B to two registers. There are one or two such groups of rows.
 template <class Sum> __attribute__((optimize("fp-contract=fast"))) void multiply(Sum (*sums)[Lanes], const Fragment<Sum>* a, int groups, const Fragment<Sum>& b) {
     typedef Sum Row __attribute__((vector_size(8 * sizeof(Sum)), aligned(4)));
-    typedef Sum HalfRow __attribute__((vector_size(4 * sizeof(Sum)), aligned(4)));
     typedef std::make_signed_t<Lane<Sum>> Choice __attribute__((vector_size(8 * sizeof(Sum))));
     Row across[Fragment<Sum>::MostSteps][4];  // for each k, the even columns and then the odd ones
     for (int step = 0; step < b.count; step++) {
