@@ -82,6 +82,14 @@ class Observations:
     def accesses(self) -> list[AccessCount]:
         return [count for _, count in sorted(self._accesses.items())]
 
+    def take_fatal(self, races_fail: bool = True) -> Finding | None:
+        """Removes the first finding that fails a kernel even if its result is right."""
+        for finding in self.findings:
+            if finding.kind == "does not compile" or (finding.kind == "race" and races_fail):
+                self.findings.remove(finding)
+                return finding
+        return None
+
     def add(self, count: AccessCount) -> None:
         key = count.source.file, count.source.line, count.operation, count.memory, count.name
         if known := self._accesses.get(key):

@@ -194,10 +194,8 @@ class CorrectnessCheck:
         if not verdict.passed:
             raise self._failure(judge, call, verdict, preface)
         # Beside a wrong result these are warnings, so that its author learns of both.
-        for finding in self.seen.findings:
-            if finding.kind == "does not compile" or (finding.kind == "race" and self.is_strict):
-                self.seen.findings.remove(finding)
-                raise (KernelFault if finding.kind == "race" else CompileError)(finding.message)
+        if fatal := self.seen.take_fatal(races_fail=self.is_strict):
+            raise (KernelFault if fatal.kind == "race" else CompileError)(fatal.message)
         if not judge.leeway:
             self.correctness = _worse(self.correctness, verdict.correctness or Correctness())
             for applied in verdict.tolerances:

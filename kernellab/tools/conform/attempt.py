@@ -398,9 +398,8 @@ def attempt(
     fault = closeness.difference(got, call.expected) or _input_fault(case, tensors_of([args, kwargs]), closeness)
     if not fault and case.gradients and may_have_backward(text):
         fault = _gradient_fault(harness, text, subject, case, closeness)
-    if not fault and (fatal := next((one for one in seen.findings if one.kind in ("race", "does not compile")), None)):
+    if not fault and (fatal := seen.take_fatal()):
         fault = fatal.message
-        seen.findings.remove(fatal)
     return Verdict.FAILED if fault else Verdict.PASSED, fault or "", seen.findings
 
 

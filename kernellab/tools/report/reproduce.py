@@ -34,8 +34,7 @@ class Rerun:
 
     def pairs(self) -> list[tuple[Entry, Entry | None]]:
         now = {(entry.kernel, entry.workload.uuid): entry for entry in Grid(self.results).entries}
-        judged = (then for then in Grid(self.record.results()).entries if not then.is_only_sampled)
-        return [(then, now.get((then.kernel, then.workload.uuid))) for then in judged]
+        return [(then, now.get((then.kernel, then.workload.uuid))) for then in Grid(self.record.results()).entries]
 
     def changes(self) -> list[tuple[Entry, Entry]]:
         return [(then, now) for then, now in self.pairs() if now and now.evaluation.status != then.evaluation.status]

@@ -4,7 +4,7 @@ TASK = """\
 files:
   - {"name": "submission.py", "source": "@SUBMISSION@"}
   - {"name": "task.py", "source": "task.py"}
-  - {"name": "helpers.py", "source": "../shared_helpers.py"}
+  - {"name": "helpers.py", "source": "../common_helpers.py"}
   - {"name": "reference.py", "source": "reference.py"}
   - {"name": "eval.py", "source": "not_needed.py"}
 lang: "py"
@@ -38,7 +38,7 @@ def check_implementation(data, output):
 
 def write_task(folder, task=TASK, reference=REFERENCE):
     folder.mkdir()
-    (folder.parent / "shared_helpers.py").write_text("def close(a, b): return a.allclose(b, 0, 0.01)")
+    (folder.parent / "common_helpers.py").write_text("def close(a, b): return a.allclose(b, 0, 0.01)")
     for name, text in {"task.yml": task, "reference.py": reference, "task.py": "input_t = tuple"}.items():
         (folder / name).write_text(text, encoding="utf-8", newline="")
     return folder

@@ -67,7 +67,7 @@ def test_a_saved_problem_takes_cuda_and_is_estimated_at_its_benchmarks(task, tmp
         ({"task": TASK.replace('"py"', '"cu"')}, "its lang is 'cu'"),
         ({"task": TASK + "multi_gpu: true"}, "several GPUs"),
         ({"task": TASK.partition("tests")[0]}, "neither tests nor benchmarks"),
-        ({"task": TASK.replace("../shared", "gone")}, "gone_helpers.py: no such file"),
+        ({"task": TASK.replace("../common", "gone")}, "gone_helpers.py: no such file"),
         ({"task": TASK.replace('"rows": 7', '"row": 7')}, "unexpected keyword argument 'row'"),
         ({"reference": REFERENCE.replace("ref_kernel", "other")}, "defines no ref_kernel"),
         ({"reference": REFERENCE + "def"}, "reference.py, line 17"),
