@@ -144,6 +144,30 @@ def test_conform_compares_gradients(factor, passes):
     assert result.passed == passes and (passes or "The gradient of input is wrong" in repr(result)), result
 
 
+@needs_triton
+def test_conform_fails_a_race_in_the_backward_pass():
+    source = """
+    @triton.jit
+    def racy(place):
+        tl.store(place, tl.program_id(0))
+
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.tanh())
+            return y
+        @staticmethod
+        def backward(ctx, dy):
+            (y,) = ctx.saved_tensors
+            racy[(2,)](y.new_zeros(1))
+            return dy * (1 - y * y)
+    def run(x): return Tanh.apply(x)
+    """
+    on = problem('def run(x: "float64[N]") -> "float64[N]": return x.tanh()', "N=4")
+    result = kl.conform(kernel(source, on), op="tanh", dtypes=["float64"], device="cpu")
+    assert not result.passed and "Race at place[0]" in repr(result), result
+
+
 def test_substitute_can_train_with_the_kernels_own():
     doubling = product(FUNCTION.format("return 2 * dy * y, None"))
     x, y = torch.ones(3, 20, requires_grad=True), torch.ones(20)

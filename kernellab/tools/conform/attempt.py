@@ -397,7 +397,7 @@ def attempt(
         save([value if isinstance(value, int | float | complex) else _copy(value) for value in got], f"{path}.got")
     fault = closeness.difference(got, call.expected) or _input_fault(case, tensors_of([args, kwargs]), closeness)
     if not fault and case.gradients and may_have_backward(text):
-        fault = _gradient_fault(harness, text, subject, case, closeness)
+        fault = _gradient_fault(harness, text, subject, case, closeness, seen)
     if not fault and (fatal := seen.take_fatal()):
         fault = fatal.message
     return Verdict.FAILED if fault else Verdict.PASSED, fault or "", seen.findings
@@ -409,7 +409,9 @@ def _call_of(subject: Any, case: Case, args: list[Any], kwargs: dict[str, Any], 
     return _function_call(subject, case, args, kwargs)
 
 
-def _gradient_fault(harness: Harness, owner: str, subject: Any, case: Case, closeness: Closeness) -> str | None:
+def _gradient_fault(
+    harness: Harness, owner: str, subject: Any, case: Case, closeness: Closeness, seen: Observations
+) -> str | None:
     """If it brings a backward of its own."""
     args, kwargs = case.arguments(harness.device.torch_device)
     names = [
@@ -417,7 +419,7 @@ def _gradient_fault(harness: Harness, owner: str, subject: Any, case: Case, clos
     ]
     tensors = require_gradients([args, kwargs])
     call = _call_of(subject, case, args, kwargs, closeness)
-    with harness.device.observer.observing(Observations()), harness.turn_of(Role.KERNEL, owner):
+    with harness.device.observer.observing(seen), harness.turn_of(Role.KERNEL, owner):
         try:
             if not has_own_backward(tensors_of(returned := call.run())):
                 return None
