@@ -276,6 +276,87 @@ def test_the_last_ticket_may_reset_a_relaxed_counter():
 
 
 @triton.jit
+def reads_a_total(total, counter, out, HOW: tl.constexpr):
+    program, j = tl.program_id(0), tl.arange(0, 128)
+    if HOW == "before":
+        tl.store(out + program, tl.sum(tl.load(total + j)))
+    if HOW == "maximum":
+        tl.atomic_max(total + j, program + 1)
+    else:
+        tl.atomic_add(total + j + (program * 128 if HOW == "own" else 0), 1, sem="relaxed")
+    is_last = tl.atomic_add(counter, 1, sem="relaxed" if HOW == "relaxed" else "acq_rel") == tl.num_programs(0) - 1
+    if HOW != "before" and (is_last if HOW == "last" or HOW == "relaxed" else True):
+        mine = total + j + (program * 128 if HOW == "own" else 0)
+        tl.store(out + program, tl.sum(tl.load(mine, volatile=HOW == "volatile")))
+
+
+@pytest.mark.parametrize("how", ["before", "after", "maximum", "relaxed", "last", "own", "volatile"])
+def test_a_load_races_with_another_programs_atomic_unless_they_are_ordered(how):
+    found = races(lambda: reads_a_total[(300,)](ints(300 * 128), ints(1), ints(300), how))
+    assert len(found) == (0 if how in ("last", "own", "volatile") else 2)
+    for finding in found:
+        assert "an atomic update by" in finding.message and "a load by" in finding.message
+        assert "last program to arrive" in finding.message and len(finding.lines) == 2
+
+
+@triton.jit
+def last_ticket_loads(counter, out):
+    if tl.atomic_add(counter, 1, sem="relaxed") == tl.num_programs(0) - 1:
+        tl.store(out, tl.load(counter))
+
+
+def test_the_last_ticket_may_load_a_relaxed_counter():
+    assert not races(lambda: last_ticket_loads[(20_000,)](ints(1), ints(1)))
+
+
+@triton.jit
+def loads_or_adds(data, script, STEPS: tl.constexpr):
+    j = tl.arange(0, 128)
+    for step in range(STEPS):
+        at = script + (tl.program_id(0) * STEPS + step) * 5
+        place, mask = data + tl.load(at + 1) + j * tl.load(at + 2), j < tl.load(at + 3)
+        if tl.load(at):
+            tl.atomic_add(place, 1, mask)
+        else:
+            tl.store(at + 4, tl.sum(tl.load(place, mask, 0)))
+
+
+def test_random_loads_race_exactly_when_another_program_adds_to_their_element():
+    chance, outcomes = random.Random(0), set()
+    for _ in range(400):
+        programs, size, script, touched = chance.randint(2, 6), chance.choice([400, 3000]), [], {}
+        for program in range(programs):
+            for _ in range(3):
+                adds, stride, count = chance.randint(0, 1), chance.choice([1, 1, 3]), chance.choice([1, 7, 90])
+                script.append([adds, start := chance.randrange(size - stride * count), stride, count, 0])
+                for element in range(start, start + stride * count, stride):
+                    touched.setdefault(element, set()).add((program, adds))
+        expected = any(a != b and adds > also for each in touched.values() for a, adds in each for b, also in each)
+        outcomes.add(expected)
+        found = races(lambda: loads_or_adds[(programs,)](ints(size), torch.tensor(script, dtype=torch.int32), 3))  # noqa: B023
+        assert len(found) == 2 * expected, script
+    assert outcomes == {False, True}
+
+
+@triton.jit
+def peeks(best, SWAPS: tl.constexpr):
+    value = tl.program_id(0) * 7 % 100
+    if SWAPS:
+        seen = tl.atomic_cas(best, 0, value)
+        while seen < value:
+            tl.atomic_cas(best, seen, value)
+            seen = tl.load(best)
+    elif tl.load(best) < value:
+        tl.atomic_max(best, value)
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_load_that_only_spares_or_prepares_an_atomic_is_no_race(swaps):
+    best = ints(1)
+    assert not races(lambda: peeks[(500,)](best.zero_(), swaps)) and best.item() == 99
+
+
+@triton.jit
 def chain(values, flags, STEP: tl.constexpr, VOLATILE: tl.constexpr):
     program = tl.program_id(0)
     other, value = program + STEP, 1

@@ -35,6 +35,7 @@ _ADVICE = {
     "load": "To add to one place, use tl.atomic_add. To pass values on, use a second launch or a lock.",
     "atomic update": "Set the starting value before the launch, as torch.zeros does.",
 }
+_UNFINISHED_TOTAL = "Load the total in a second launch, or in the last program to arrive at a counter."
 
 
 class _Report(ctypes.Structure):
@@ -139,6 +140,8 @@ class Launcher:
                 where = f"{name}[{(report.racing_address - tensor.data_ptr()) // tensor.element_size()}]"
                 break
         advice = _ADVICE[next((site["action"] for site in sites if site["action"] != "store"), "store")]
+        if all(site["action"] != "store" for site in sites):
+            advice = _UNFINISHED_TOTAL
         places = list(dict.fromkeys(map(self._place, sites)))
         lines = [f"Race at {where}: {first} and {second}.", *map(str, places)]
         message = "\n".join([*lines, f"A GPU runs programs in any order, and at once. {advice}"])

@@ -280,7 +280,7 @@ class Access:
 def load(context: Context, op: Op, pointers: Value, mask: Value | None = None, other: Value | None = None) -> Value:
     if pointers.count == 1 and is_polling(op):  # it is how some kernels wait for a flag
         return _atomic(Access(context, op, "load", pointers, mask, Use.SIGNALS), _ACQUIRES, None, other)
-    access = Access(context, op, "load", pointers, mask)
+    access = Access(context, op, "load", pointers, mask, Use.READS | (Use.PEEKS if is_polling(op) else 0))
     if pointers.count == 1:
         return _load_one(access, other)
     loaded = _load_rows(access, access.element.to_bits(other.expression) if isinstance(other, Uniform) else "0")
@@ -379,6 +379,7 @@ _UPDATES = {
     9: "MIN(({unsigned}){old}, ({unsigned}){new})",
     10: "{new}",
 }
+_ADDITIONS = (4, 5)
 
 
 def is_polling(op: Op) -> bool:
@@ -394,7 +395,20 @@ def _order(op: Op) -> int:
 
 
 def _updating(context: Context, op: Op, pointers: Value, mask: Value | None, action: str = "atomic update") -> Access:
-    return Access(context, op, action, pointers, mask, Use.UPDATES | (Use.SIGNALS if is_polling(op) else 0))
+    use = (
+        Use.UPDATES
+        | (Use.SIGNALS if is_polling(op) else 0)
+        | (Use.PEEKS if _follows_peek(context, op, pointers) else 0)
+    )
+    return Access(context, op, action, pointers, mask, use)
+
+
+def _follows_peek(context: Context, op: Op, pointers: Value) -> bool:
+    """A stale load is harmless if it only prepares a compare-and-swap, or spares an atomic such as a maximum."""
+    if op.kind != "atomic_rmw":
+        return op.kind == "atomic_cas"
+    is_loaded = any(root == pointers.root and use & Use.READS for root, use, _ in context.uses)
+    return is_loaded and op.integer("atomic_rmw_op") not in _ADDITIONS
 
 
 def _atomic(access: Access, order: int, update: str | None, other: Value | None = None, **operands: Value) -> Value:

@@ -360,6 +360,7 @@ class Use(IntFlag):
     UPDATES = 2
     SIGNALS = 4
     READS = 8
+    PEEKS = 16
 
 
 class Site(TypedDict):

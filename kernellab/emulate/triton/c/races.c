@@ -4,6 +4,8 @@
    if one is a plain write and neither program knows of the other's, whichever ran first here. A program knows of its
    own touches, and of those that another released by an atomic which it then acquired.
 
+   A plain load also races with an atomic that changes its element. Those two are kept in cells of their own.
+
    That is slow for scattered stores. So a launch that can be repeated is first run with a mere bitmap of those for each
    thread. Only if an element was stored twice is it run again, to learn by whom and with which values. */
 
@@ -14,7 +16,7 @@ enum { CELL = 64, CELLS_PER_LOCK = 16, SLICE = 256, CHUNK = 1 << 16, CHUNKS = 1 
 /* `segment` is the node for what the program did between two of its releases. */
 typedef struct { u64 elements; u32 next, program, segment, site : 31, is_atomic : 1; } Touch;
 
-/* The lists have the latest first. Atomics count as reads, since they too race only with plain writes. */
+/* The lists have the latest first. Against plain writes, atomics count as reads. */
 typedef struct { u64 written, read; u32 writes, reads; int lock, has_lone; } Cell;
 
 /* A scatter would need a Touch for each element. So one that a single program has touched is noted in four bytes,
@@ -23,7 +25,8 @@ typedef struct { u32 program : 24, site_plus_one : 8; } Lone;
 
 typedef struct Bitmap { struct Bitmap *next; u64 cells[]; } Bitmap;
 
-struct Shadow { i64 begin, end; int root, shift; Cell *cells; Lone *lone; Bitmap *bitmaps; };
+/* In `updates`, the writes are atomics and the reads are plain loads. The locks of `cells` guard them too. */
+struct Shadow { i64 begin, end; int root, shift; Cell *cells, *updates; Lone *lone; Bitmap *bitmaps; };
 
 /* Stores of single elements to one cell, held back so that they take its lock once, when its memory has arrived. */
 typedef struct { Shadow *shadow; i64 cell; u64 elements; int site, slot; char values[CELL * 8]; } Held;
@@ -274,6 +277,19 @@ static void list_lone(Watcher *W, const Shadow *shadow, Cell *cell, u64 elements
     }
 }
 
+INLINE int *guard_of(const Shadow *shadow, u64 element) { return &shadow->cells[element / CELL & -CELLS_PER_LOCK].lock; }
+
+/* Only by using an atomic's result does a program learn that the earlier ones on that element are done. */
+static void check_against_updates(Watcher *W, const Shadow *shadow, i64 number, u64 elements, int site, int is_update, int is_signal) {
+    Cell *cell = &shadow->updates[number];
+    const Touch *other;
+    u32 others = is_update ? cell->reads : cell->writes;
+    u64 racing = unknown(W, others, elements & (is_update ? cell->read : cell->written), 0, &other);
+    if (racing) report(W, shadow, &shadow->cells[number], others, racing, site);
+    remember(W, is_update ? &cell->writes : &cell->reads, elements, site, is_signal, LOOK_BACK, !W->races->has_signals);
+    *(is_update ? &cell->written : &cell->read) |= elements;
+}
+
 /* A store is made under the lock, so that the next one can compare its values. */
 INLINE void touch_run(Watcher *W, Shadow *shadow, int site, i64 element, i64 count, const char *from, int is_atomic) {
     if (!W->segment && W->races->has_signals) {
@@ -284,7 +300,7 @@ INLINE void touch_run(Watcher *W, Shadow *shadow, int site, i64 element, i64 cou
     const int shift = shadow->shift;
     for (u64 start = element, end, last = element + count; start < last; start = end) {
         end = MIN(last, (start | CELL * CELLS_PER_LOCK - 1) + 1);
-        int *guard = &shadow->cells[start / CELL & -CELLS_PER_LOCK].lock;
+        int *guard = guard_of(shadow, start);
         lock(guard);
         for (const Cell *cell = &shadow->cells[start / CELL]; W->segment && cell <= &shadow->cells[(end - 1) / CELL]; cell++)
             if (cell->writes) __builtin_prefetch(touch_at(W, cell->writes), 1);  /* another core has them, as a rule */
@@ -292,6 +308,7 @@ INLINE void touch_run(Watcher *W, Shadow *shadow, int site, i64 element, i64 cou
             here = MIN(CELL - at % CELL, end - at);
             u64 elements = ~0ULL >> (CELL - here) << at % CELL;
             Cell *cell = &shadow->cells[at / CELL];
+            if (shadow->updates && !from && !is_atomic) check_against_updates(W, shadow, at / CELL, elements, site, 0, 0);
             if (count == 1 && !is_atomic && note_lone(W, shadow, cell, elements, site, from != 0)) continue;
             if (cell->has_lone) list_lone(W, shadow, cell, elements & (cell->written | cell->read));
             if (!from) {
@@ -321,7 +338,7 @@ static void let_go(Watcher *W) {
 INLINE int first_slot(u64 element) { return element / CELL * 0x9E3779B97F4A7C15 >> 55; }
 
 INLINE void prefetch_shadow(const Shadow *shadow, u64 element) {
-    __builtin_prefetch(&shadow->cells[element / CELL], 1), __builtin_prefetch(&shadow->cells[element / CELL & -CELLS_PER_LOCK], 1);
+    __builtin_prefetch(&shadow->cells[element / CELL], 1), __builtin_prefetch(guard_of(shadow, element), 1);
     __builtin_prefetch((char *)shadow->begin + (element << shadow->shift), 1);
     if (shadow->lone) __builtin_prefetch(&shadow->lone[element], 1);
 }
@@ -416,20 +433,25 @@ static int passes_signals(const Program *P, Access access, i64 address) {
     return P->arguments[root_of(P, access, address)].uses & SIGNALS;
 }
 
+static const Shadow *shadow_with_updates(const Program *P, Access access, i64 address) {
+    const Shadow *shadow = P->arguments[root_of(P, access, address)].shadow;
+    return shadow && shadow->updates ? shadow : 0;
+}
+
+/* The cell stays locked until the update is noted. A load that this atomic orders must not be noted before it. */
 void kl_begin_atomic(Program *P, Access access, i64 address) {
     let_go(P->watcher);
     if (is_watched(P, access)) watch(P, access, address, 1, 0, 1);
+    const Shadow *shadow = shadow_with_updates(P, access, address);
+    if (shadow) lock(guard_of(shadow, (address - shadow->begin) >> shadow->shift));
     if (passes_signals(P, access, address)) lock(&P->watcher->races->order_lock);
 }
 
-/* An atomic that changes nothing, such as a failed try for a lock, can be seen by nobody, and so releases nothing. */
-void kl_end_atomic(Program *P, Access access, i64 address, int order, int has_changed) {
-    if (!passes_signals(P, access, address)) return;
-    Watcher *W = P->watcher;
+static void pass_signal(Watcher *W, i64 address, int order) {
     Races *races = W->races;
     u32 released = races->releases ? slot_of(races->releases, races->release_room, address)->node : 0;
     if (order & ACQUIRES) acquire(W, released);
-    Release *release = order & RELEASES && has_changed && (W->known || W->segment) ? release_at(races, address) : 0;
+    Release *release = order & RELEASES && (W->known || W->segment) ? release_at(races, address) : 0;
     if (release) {
         W->known = join(races, W->known, W->segment), W->segment = 0;
         release->node = is_marked(W, released) ? W->known : join(races, released, W->known);
@@ -437,17 +459,35 @@ void kl_end_atomic(Program *P, Access access, i64 address, int order, int has_ch
     unlock(&races->order_lock);
 }
 
+/* An atomic that changes nothing, such as a failed try for a lock, can be seen by nobody, and so releases nothing. */
+void kl_end_atomic(Program *P, Access access, i64 address, int order, int has_changed) {
+    Watcher *W = P->watcher;
+    u32 segment = W->segment;
+    int is_signal = passes_signals(P, access, address) != 0;
+    if (is_signal) pass_signal(W, address, has_changed ? order : order & ACQUIRES);
+    const Shadow *shadow = shadow_with_updates(P, access, address);
+    if (!shadow) return;
+    u64 element = (address - shadow->begin) >> shadow->shift;
+    SWAP(W->segment, segment);  /* the update is part of what it has released */
+    if (has_changed) check_against_updates(W, shadow, element / CELL, 1ULL << element % CELL, access.site, 1, is_signal);
+    W->segment = segment;
+    unlock(guard_of(shadow, element));
+}
+
 /* Beginning and ending. */
 
 static int overlap(const Argument *one, const Argument *other) { return one->value < other->end && other->value < one->end; }
 
-/* One for each group of tensors that overlap, if there is a plain write to it. Returns whether there is any. */
+static int loads_updates(int uses) { return (uses & (UPDATES | READS | PEEKS)) == (UPDATES | READS); }
+
+/* One for each group of tensors that overlap, if it can have a race. Returns whether there is any. */
 static int make_shadows(Races *races, Argument *arguments, int count, Shadow *shadows) {
     int any = 0;
     for (int root = 0; root < count; root++) {
         races->has_signals |= arguments[root].uses & SIGNALS;
         races->uses_bitmaps &= !arguments[root].uses || arguments[root].uses == READS || arguments[root].uses == WRITES;
-        if (!(arguments[root].uses & WRITES) || arguments[root].shadow || arguments[root].value >= arguments[root].end) continue;
+        if (!(arguments[root].uses & WRITES || loads_updates(arguments[root].uses))) continue;
+        if (arguments[root].shadow || arguments[root].value >= arguments[root].end) continue;
         Argument whole = arguments[root];
         Shadow *shadow = &shadows[root];
         u64 sizes = 0;
@@ -460,6 +500,7 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
         }
         *shadow = (Shadow){whole.value, whole.end, root, __builtin_ctzll(sizes | 8)};
         if (!(shadow->cells = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races), races->uses_bitmaps = 0;
+        if (loads_updates(whole.uses) && !(shadow->updates = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races);
         any = 1;
     }
     return any;
@@ -470,7 +511,7 @@ static void begin_program(Watcher *W, i64 number) { W->program = number, W->segm
 static void free_races(Races *races, Shadow *shadows, int count) {
     for (Shadow *shadow = shadows; shadow < shadows + count; shadow++) {
         for (Bitmap *bitmap; (bitmap = shadow->bitmaps); free(bitmap)) shadow->bitmaps = bitmap->next;
-        free(shadow->cells), free(shadow->lone);
+        free(shadow->cells), free(shadow->updates), free(shadow->lone);
     }
     for (int chunk = 0; chunk < CHUNKS && races->chunks[chunk]; chunk++) free(races->chunks[chunk]);
     free(races->nodes), free(races->releases), free(races);
