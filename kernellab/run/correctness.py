@@ -30,7 +30,7 @@ from ..tensors import tensors_of
 from ..worker.harness import Harness
 from ..worker.messages import LATER_CALLS, Role, Stage
 from .job import Job
-from .subject import Call, Subject
+from .subject import Call, Subject, Tuners
 
 _SLOW_SECONDS = 1.0
 _DRAWS_FOR_AN_UPDATE = 16
@@ -66,6 +66,14 @@ class Usual:
     uses_cudnn: bool
 
 
+def local_tuners(harness: Harness) -> Tuners | None:
+    if not host.has_triton():
+        return None
+    from .tuners import LocalTuners
+
+    return LocalTuners(harness)
+
+
 class CorrectnessCheck:
     def __init__(self, harness: Harness, job: Job, kernel: Subject, reference: Subject, seen: Observations) -> None:
         """`seen` is where the kernel's launches are noted."""
@@ -82,8 +90,7 @@ class CorrectnessCheck:
         self.is_strict = job.settings.rules == "strict"
         self.is_slow = False
         """Whether a call takes too long for rounds that are not essential."""
-        self.tuned: dict[Any, list[Any]] = {}
-        """Triton's autotuners that it launches, with their configurations."""
+        self.tuners = kernel.remote_tuners or local_tuners(harness)
         self.seen = seen
         self._usual: Usual | None = None
         self._spoiled: Tensors = {}
@@ -267,7 +274,7 @@ class CorrectnessCheck:
         del call
         os.write(self.harness.output, LATER_CALLS)
         began = perf_counter()
-        with self._noting_autotuners():
+        with self.tuners.noting() if self.tuners else nullcontext():
             call = self._run(self.prepare(self.kernel, guarded=True), counter=self._counter)
         self.is_slow = perf_counter() - began > _SLOW_SECONDS
         preface = "Its first call was right, and its second is not." if first.passed else ""
@@ -293,13 +300,6 @@ class CorrectnessCheck:
             call = self.prepare(self.kernel)
             self.harness.device.delay(tensors_of(call.inputs))
             self.require_right(judge, self._run(call, is_first=True), _DOES_NOT_WAIT)
-
-    def _noting_autotuners(self) -> AbstractContextManager[Any]:
-        if not host.has_triton():
-            return nullcontext()
-        from ..compat.triton import noting_autotuners
-
-        return noting_autotuners(self.tuned)
 
     def _varied_round(self) -> None:
         self._draw()

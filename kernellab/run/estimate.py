@@ -179,7 +179,7 @@ def _choosing(sampling: Sampling, gpu: Peaks) -> AbstractContextManager[Any]:
 
 def _with_best_configuration(sampling: Sampling, gpu: Peaks, real: Any, tuner: Any, args: Any, kwargs: Any) -> Any:
     from ..compat.triton import DOES_NOT_FIT, candidates_of
-    from .autotune import build_ahead, describe
+    from .tuners import build_ahead, describe
 
     if len(candidates := candidates_of(tuner, args, kwargs)) < 2:
         return real(tuner, *args, **kwargs)

@@ -484,7 +484,7 @@ def _judged(check: "CorrectnessCheck", subjects: ExitStack, work: _Work, save_fa
         return Attempt(outcome=outcome(verdict.status, [], **figures), wrong_parts=failed.parts)
     fields |= {"correctness": check.correctness, "tolerances": list(check.tolerances.values())}
     passed = outcome(Status.PASSED, check.findings, traffic=check.traffic(), **fields)
-    return Attempt(outcome=passed, is_tuned=bool(check.tuned))
+    return Attempt(outcome=passed, is_tuned=bool(check.tuners and check.tuners.listed()))
 
 
 def _whole_block(job: Job, seen: Observations) -> int | None:

@@ -5,9 +5,9 @@ A tool that calls or times a kernel in its own way, by ranks or by stages, subcl
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -69,7 +69,43 @@ class Call:
         yield from self.allocations.breaches(outputs) if self.allocations else ()
 
 
+@dataclass(frozen=True)
+class Tuner:
+    name: str
+    configurations: int
+    groups: int
+    """Of configurations that are one and the same program here."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    tuner: int
+    group: int
+    has_trials: bool = False
+    """Whether it is tried once first, with the hooks of a real trial."""
+
+
+@dataclass
+class Forced:
+    """What has come of a Choice so far."""
+
+    has_run: bool = False
+    unfit: int = 0
+
+
+class Tuners(Protocol):
+    """The autotuners that a kernel launches. Calls under `noting` find them."""
+
+    def noting(self) -> AbstractContextManager[None]: ...
+
+    def listed(self) -> list[Tuner]: ...
+
+    def forcing(self, choice: Choice) -> AbstractContextManager[Forced]: ...
+
+
 class Subject:
+    remote_tuners: Tuners | None = None
+    """If it runs in other processes."""
     runs_here = True
     """Whether its launches are made in this process, where their traffic can be counted."""
 

@@ -66,3 +66,18 @@ def test_trials_that_spoil_an_argument_fail(device, rules):
 
 def test_a_leaderboard_sees_only_the_configuration_that_is_chosen():
     assert kl.bench(tuned(block=256), device="cpu", check_only=True, rules="sol").passed
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ("tl.static_assert(B != 64)", "PASSED", "1 does not fit the GPU or compile"),
+        ("if B == 32: n -= 1", "INCORRECT_NUMERICAL", "With configuration 3 of 3 of add (B=32"),
+        ("if B == 32: tl.store(out + n, 0.0)", "RUNTIME_ERROR", "With configuration 3 of 3 of add (B=32"),
+    ],
+)
+def test_ranks_as_processes_have_every_configuration_checked(body, status, words):
+    source = 'def run(x: "float32[N] S[0]", y: "float32[N] S[0]") -> "float32[N] S[0]": return x + y'
+    sharded = kernel(tuned(body=body).solution.sources[0].content, problem(source, "N=250", mesh=2))
+    evaluation = only(kl.bench(sharded, ranks="processes", device="cpu", check_only=True))
+    assert evaluation.status == status and words in " ".join([evaluation.message, *evaluation.notes])

@@ -22,7 +22,7 @@ from ...cuda.binary import Binary
 from ...cuda.gpus import REGISTERS, WARP
 from ...errors import BadInput, CompileError, plural
 from ...locations import Location, is_users
-from ...run.autotune import describe
+from ...run.tuners import describe
 from .launches import Launch, Launches, patched
 from .result import Tuning
 

@@ -48,7 +48,10 @@ class ShardedSubject(Subject):
     def _specialise(self, built: Built) -> Built:
         """Start the ranks. Each specialises the kernel for its own axes."""
         self.runs_here, job = self.job.settings.ranks == "turns", self.job.only(self.solution)
-        self._group = InTurn(self.harness, job, built) if self.runs_here else Processes(self.harness, job)
+        if self.runs_here:
+            self._group = InTurn(self.harness, job, built)
+        else:
+            self._group = self.remote_tuners = Processes(self.harness, job)
         return built
 
 

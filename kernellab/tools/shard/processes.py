@@ -27,7 +27,9 @@ from ...compat import EagerMode, schema_of
 from ...cuda.backend import Observations
 from ...device.base import Reading
 from ...errors import KernelLabError, RewardHack, Unsupported, plural
+from ...run.correctness import local_tuners
 from ...run.job import Job
+from ...run.subject import Choice, Forced, Tuner, Tuners
 from ...spec.trace import AccessCount, Finding, Status
 from ...worker import Worker
 from ...worker.harness import Harness
@@ -44,7 +46,20 @@ _WAITING = "In a collective."
 _LOST_PEER = ("by peer", "Connection closed", "Connection reset", "remote process exited", "Broken pipe")
 
 
+@dataclass
+class Ran:
+    """What a rank tells of one call."""
+
+    findings: list[Finding]
+    accesses: list[AccessCount]
+    has_launched: bool
+    forced: Forced
+    step: str
+
+
 class Processes(Group):
+    """It is also the ranks' `Tuners`."""
+
     way = "as processes"
 
     def __init__(self, harness: Harness, job: Job) -> None:
@@ -59,6 +74,8 @@ class Processes(Group):
         variables = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         self._workers = [Worker(device, *limits, variables=variables, scratch=self._folder.name) for device in devices]
         self._threads, self._late = ThreadPoolExecutor(count), itertools.cycle([0, count - 1])
+        self._is_noting, self._forced = False, Forced()
+        self._choice: Choice | None = None
         try:
             self._start()
             self._on_all(lambda worker, _: worker.call(load, job))
@@ -77,12 +94,37 @@ class Processes(Group):
 
     def run(self) -> None:
         late, observer = next(self._late), self._harness.device.observer
-        seen = self._on_all(lambda worker, rank: worker.call(run, observer.is_checking, rank == late))
-        for findings, accesses, has_launched in seen:
-            observer.note(findings, accesses)
-            if has_launched:
+        options = self._is_noting, self._choice
+        for ran in self._on_all(lambda worker, rank: worker.call(run, observer.is_checking, rank == late, *options)):
+            observer.note(ran.findings, ran.accesses)
+            if ran.has_launched:
                 observer.note_launch()
+            self._forced.unfit = max(self._forced.unfit, ran.forced.unfit)
+            if ran.forced.has_run:
+                self._forced.has_run = True
+                self._harness.announcer.begin_step(ran.step)
         self._on_all(lambda worker, _: worker.call(settle))
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        self._is_noting = True
+        try:
+            yield
+        finally:
+            self._is_noting = False
+
+    def listed(self) -> list[Tuner]:
+        """Ranks may prune differently. In each place stands the tuner with the most groups."""
+        places = itertools.zip_longest(*self._on_all(lambda worker, _: worker.call(listed)))
+        return [max(filter(None, tuners), key=lambda tuner: tuner.groups) for tuners in places]
+
+    @contextmanager
+    def forcing(self, choice: Choice) -> Iterator[Forced]:
+        self._choice, self._forced = choice, Forced()
+        try:
+            yield self._forced
+        finally:
+            self._choice = None
 
     def results(self) -> list[dict[str, torch.Tensor]]:
         files = [os.path.join(self._folder.name, f"results-{rank}") for rank in self.mesh.ranks]
@@ -178,6 +220,7 @@ _LATE_SECONDS = 0.03
 @dataclass
 class _State:
     rank: Rank | None = None
+    tuners: Tuners | None = None
     has_run: bool = False
     at_return: Sequence[torch.Tensor] = ()
 
@@ -195,6 +238,7 @@ def join(harness: Harness, count: int, rank: int, folder: str) -> None:
 
 
 def load(harness: Harness, job: Job) -> None:
+    _state.tuners = local_tuners(harness)
     built = harness.load(Role.KERNEL, _OWNER, lambda: lang.build(job.solution, job.definition, harness.device))
     with _kernels_turn(harness, Stage.COMPILING):
         _state.rank = Rank(harness, job, built, dist.get_rank())
@@ -205,13 +249,17 @@ def place(harness: Harness, file: str, values: dict[str, Any], guarded: bool, po
     _rank().place(values | tensors, guarded, poisoned)
 
 
-def run(harness: Harness, checks: bool, is_late: bool) -> tuple[list[Finding], list[AccessCount], bool]:
-    """Returns what was seen of its launches. One rank is late, to expose a collective that is not waited for."""
+def run(harness: Harness, checks: bool, is_late: bool, is_noting: bool, choice: Choice | None) -> Ran:
+    """One rank is late, to expose a collective that is not waited for."""
     if is_late:
         sleep(_LATE_SECONDS)
     observer, seen = harness.device.observer, Observations()
     with _kernels_turn(harness), observer.observing(seen), nullcontext() if checks else observer.unchecked():
-        with harness.device.checked_call() if _state.has_run else _first_call(harness):
+        with (
+            harness.device.checked_call() if _state.has_run else _first_call(harness),
+            _state.tuners.noting() if _state.tuners and is_noting else nullcontext(),
+            _state.tuners.forcing(choice) if _state.tuners and choice else nullcontext(Forced()) as forced,
+        ):
             _rank().run()
         if _state.has_run:
             harness.late_work.require_no_new_threads()
@@ -220,7 +268,11 @@ def run(harness: Harness, checks: bool, is_late: bool) -> tuple[list[Finding], l
         _state.at_return = list(map(fingerprint, _rank().call.tensors()))
         harness.late_work.require_settled(_rank().call.tensors(), harness.device.synchronize)
     _state.has_run = True
-    return seen.findings, seen.accesses, seen.has_launched
+    return Ran(seen.findings, seen.accesses, seen.has_launched, forced, harness.announcer.step)
+
+
+def listed(harness: Harness) -> list[Tuner]:
+    return _state.tuners.listed() if _state.tuners else []
 
 
 def _first_call(harness: Harness) -> AbstractContextManager[Any]:
