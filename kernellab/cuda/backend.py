@@ -107,6 +107,10 @@ class Observer:
         """Whether the emulator's checker is on."""
         self.is_reversed = False
         """Whether the emulator starts a launch's programs from the last."""
+        self.depends_on_warps: set[str] = set()
+        """The Triton kernels whose threads meet in global memory, so that `num_warps` may decide if they race."""
+        self.building: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """For the emulator's own slow work within a launch, whose time is not the kernel's."""
         self.sampling: Sampling | None = None
         self.fault: Exception | None = None
 

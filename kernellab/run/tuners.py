@@ -23,11 +23,13 @@ class LocalTuners:
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
         self._tuned: Tuned = {}
+        self._warps_matter: frozenset[str] = frozenset()
 
     def noting(self) -> AbstractContextManager[None]:
         return noting_autotuners(self._tuned)
 
     def listed(self) -> list[Tuner]:
+        self._warps_matter = frozenset(self._harness.device.observer.depends_on_warps)  # groups must keep their numbers
         return [
             Tuner(one.base_fn.__name__, len(configs), len(self._groups(one))) for one, configs in self._tuned.items()
         ]
@@ -44,16 +46,18 @@ class LocalTuners:
             yield forced
 
     def _groups(self, tuner: Any) -> list[list[Any]]:
-        return _alike(tuner, self._tuned[tuner], self._harness.device.emulates)
+        return _alike(tuner, self._tuned[tuner], self._harness.device.emulates, self._warps_matter)
 
 
-def _alike(tuner: Any, configs: Sequence[Any], emulates: bool) -> list[list[Any]]:
+def _alike(tuner: Any, configs: Sequence[Any], emulates: bool, warps_matter: frozenset[str]) -> list[list[Any]]:
     """Without a GPU, configurations that differ only in how a GPU would run them are one and the same program."""
     function = tuner.fn
     while not isinstance(function, JITFunction):
         function = function.fn
     asks = any(re.search(r"\bnum_(warps|threads)\(", each.src) for each in jit_functions(function))
     ignored = set(_OF_THE_GPU) - set(tuner.arg_names) if emulates and not asks else set()
+    if function.__name__ in warps_matter:
+        ignored.discard("num_warps")
     groups: dict[object, list[Any]] = {}
     for config in configs:
         values = sorted((name, repr(value)) for name, value in config.all_kwargs().items() if name not in ignored)

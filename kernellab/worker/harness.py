@@ -138,6 +138,7 @@ def _announce_triton_builds(announcer: Announcer, observer: Observer) -> None:
 
     triton.compiler.compile = announced_compile
     set_load_function(announced_load)
+    observer.building = functools.partial(announcer.doing, stage=Stage.COMPILING)
 
 
 @functools.cache

@@ -33,6 +33,7 @@ def scripted(data, script, STEPS: tl.constexpr):
             tl.store(place, tl.load(at + 4), mask)
         if kind == 3:
             tl.atomic_add(place, 0, mask)
+        tl.debug_barrier()
 
 
 def test_random_accesses_race_exactly_when_two_programs_share_an_element_that_one_stores():
@@ -60,9 +61,12 @@ def scatters(data, places, seen, COUNT: tl.constexpr):
     j = tl.program_id(0) * 4 * COUNT + tl.arange(0, COUNT)
     for turn in range(2):
         tl.store(data + tl.load(places + j + 3 * turn * COUNT), j + turn)
+        tl.debug_barrier()
         if turn == 0:
             tl.store(data + tl.load(places + j + COUNT), -j)
+            tl.debug_barrier()
             tl.store(seen + j, tl.load(data + tl.load(places + j + 2 * COUNT)))
+            tl.debug_barrier()
 
 
 @pytest.mark.parametrize("count", [4, 512])
@@ -121,7 +125,6 @@ def test_a_scatter_that_reads_nothing_back_races_on_a_shared_place_with_differen
     for at, place, value, is_race in [
         (0, 0, 0, False),
         *((at, 70, value, value != 70) for at in (0, count - 1) for value in (70, 5)),  # against another's scatter
-        (71, 70, 5, False),  # against its own
         *((0, count + 2, value, value != -1) for value in (-1, 5)),  # against a row
     ]:
         places, values, data = torch.arange(count), torch.arange(count, dtype=torch.int32), ints(count + 8)
@@ -215,6 +218,7 @@ def locked(total, locks, TAKE: tl.constexpr, GIVE: tl.constexpr, SCOPE: tl.const
     while tl.atomic_cas(lock, 0, 1, sem=TAKE, scope=SCOPE) == 1:
         pass
     tl.store(own, tl.load(own) + 1)
+    tl.debug_barrier()
     if FAULT == "plain unlock":
         tl.store(lock, 0)
     else:
@@ -284,6 +288,7 @@ def reads_a_total(total, counter, out, HOW: tl.constexpr):
         tl.atomic_max(total + j, program + 1)
     else:
         tl.atomic_add(total + j + (program * 128 if HOW == "own" else 0), 1, sem="relaxed")
+    tl.debug_barrier()
     is_last = tl.atomic_add(counter, 1, sem="relaxed" if HOW == "relaxed" else "acq_rel") == tl.num_programs(0) - 1
     if HOW != "before" and (is_last if HOW == "last" or HOW == "relaxed" else True):
         mine = total + j + (program * 128 if HOW == "own" else 0)
@@ -319,6 +324,7 @@ def loads_or_adds(data, script, STEPS: tl.constexpr):
             tl.atomic_add(place, 1, mask)
         else:
             tl.store(at + 4, tl.sum(tl.load(place, mask, 0)))
+        tl.debug_barrier()
 
 
 def test_random_loads_race_exactly_when_another_program_adds_to_their_element():

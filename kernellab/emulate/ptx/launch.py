@@ -17,7 +17,7 @@ from ...cuda.binary import Locate, demangled, origins
 from ...cuda.program import Program
 from .. import gpu
 from . import syntax
-from .code import HIDDEN, WINDOWS
+from .code import HIDDEN, WINDOWS, Flags
 from .encode import encode
 from .lower import lower, round_up
 from .report import Event, Memory, Report
@@ -42,7 +42,7 @@ class _Request(ctypes.Structure):
         ("kernel", ctypes.POINTER(_Kernel)),
         ("parameters", c_void_p),
         ("regions", c_char_p),
-        ("numbers", c_int64 * 19),
+        ("numbers", c_int64 * 20),
         ("parallel", c_void_p),
         ("report", _Reporter),
     )
@@ -115,12 +115,17 @@ class Kernel:
             (encoded.entry, *counts, encoded.register_bytes, lowered.local_bytes, encoded.may_wait),
         )
 
-    def launch(self, launch: Launch, observer: Observer) -> None:
+    @property
+    def has_atomics(self) -> bool:
+        return any(Flags.READS | Flags.WRITES | Flags.MAY_BE_GLOBAL in site.flags for site in self.sites)
+
+    def launch(self, launch: Launch, observer: Observer) -> Report:
         """Raises the fault that it meets."""
         prepared = Prepared(self, launch)
         report = prepared.run(range(math.prod(prepared.clusters)), observer.is_checking, observer.is_reversed)
         if report.events:
             report.conclude(observer)
+        return report
 
 
 class Prepared:
@@ -177,13 +182,15 @@ class Prepared:
         is_reversed: bool = False,
         only_bounds: bool = False,
         profile: int = 0,
+        is_replay: bool = False,
     ) -> Report:
         events: list[Event] = []
         shape, resident = self.launch.shape, max(self.launch.most_resident // math.prod(self.cluster), 1)
         sizes = len(self.memory), *shape.grid, *shape.block, *self.cluster, self._shared_bytes, resident
+        threads = 1 if is_replay else gpu.threads()  # so that its blocks keep their order
         request = _Request(
             *(ctypes.pointer(self.kernel.native), ctypes.addressof(self._parameters), self._regions),
-            (*sizes, checks, is_reversed, only_bounds, gpu.threads(), clusters.start, len(clusters), profile),
+            (*sizes, checks, is_reversed, only_bounds, is_replay, threads, clusters.start, len(clusters), profile),
             parallel_address(),
             _Reporter(lambda event: events.append(Event.from_buffer_copy(event.contents))),
         )

@@ -154,7 +154,7 @@ def _atomic(code: Code, statement: Statement) -> None:
         other = code.read_as(texts[1], type_) if operation == "cas" else value
         op = code.emit(f"atom.{size}", [old], [pointer.base, value, other], pointer.offset + at * size)
         op.function, op.mode = entry_for(f"{operation}.{type_}").function, FLUSHES if type_ == "f32" else 0
-        op.sites = [(code.site_of("call of an atomic", flags | Flags.UNCOUNTED, size), pointer.base)]
+        op.sites = [(code.site_of("atomic update", flags | Flags.UNCOUNTED, size), pointer.base)]
     for target, old in zip(code.elements(targets), olds, strict=False):
         code.assign(target, old, type_)
     _complete_async(code, statement, size)

@@ -51,6 +51,10 @@ class Event(ctypes.Structure):
     def kind(self) -> str:
         return str(self.raw_kind.decode())
 
+    @property
+    def is_in_one_block(self) -> bool:
+        return bool(self.block == self.other_block)
+
 
 def _coordinates(number: int, sizes: Triple) -> Triple:
     return number % sizes[0], number // sizes[0] % sizes[1], number // sizes[0] // sizes[1]
@@ -98,36 +102,53 @@ class Report:
     def _findings(self) -> Iterator[Finding]:
         distinct: dict[object, Event] = {}
         # Blocks run on several cores. Sorting gives the same example every time.
-        warnings = (event for event in self.events if event.kind in _WARNINGS and not self._is_of_copies(event))
+        warnings = (event for event in self.events if event.kind in _WARNINGS and not self._needs_replay(event))
         for event in sorted(warnings, key=lambda event: (event.kind, self._is_one_warp(event), event.block)):
             distinct.setdefault((event.kind, frozenset(self._places(event))), event)
-        for event in list(distinct.values())[:_MAX_FINDINGS]:
-            lines = list(map(SourceLine.at, self._places(event)))
-            yield Finding(kind=_WARNINGS[event.kind], message=self._message(event), lines=lines)
+        return map(self.finding, list(distinct.values())[:_MAX_FINDINGS])
 
-    def _is_of_copies(self, event: Event) -> bool:
-        """Triton gives several threads a copy of a small tile. All load it, and only one of them later stores it."""
-        if self.program or event.kind != "race" or event.block != event.other_block:
-            return False
-        earlier = self.sites[min(event.site, event.other_site)]
-        return not self.memory[event.region].is_shared and not earlier.flags & Flags.WRITES
+    def finding(self, event: Event, advice: str = "") -> Finding:
+        lines = list(map(SourceLine.at, self._places(event)))
+        return Finding(kind=_WARNINGS[event.kind], message=self._message(event, advice), lines=lines)
+
+    def global_races(self) -> Iterator[Event]:
+        return filter(self._is_global_race, self.events)
+
+    def follows_write(self, event: Event) -> bool:
+        return Flags.WRITES in self.sites[event.other_site].flags
+
+    def likelihood_of_copies(self, event: Event) -> tuple[bool, ...]:
+        """All threads load their copy of a small tile, and later in the code the first of them store it."""
+        loads_first = Flags.WRITES not in self.sites[min(event.site, event.other_site)].flags
+        writer = event.other_thread if self.follows_write(event) else event.thread
+        return self._is_one_warp(event), loads_first, writer == 0
+
+    def _is_global_race(self, event: Event) -> bool:
+        return event.kind == "race" and not self.memory[event.region].is_shared
+
+    def _needs_replay(self, event: Event) -> bool:
+        """Triton's own code has harmless races within a block. triton/threads.py tells them from the others."""
+        return not self.program and self._is_global_race(event) and event.is_in_one_block
 
     def _places(self, event: Event) -> list[Location]:
         places = (self.sites[site].place for site in (event.other_site, event.site) if site >= 0)
         return list(dict.fromkeys(filter(None, places)))
 
-    def _message(self, event: Event) -> str:
+    def _message(self, event: Event, own_advice: str = "") -> str:
         what, advice = self._explain(event)
-        return "\n".join(filter(None, [what, *map(str, self._places(event)), advice]))
+        return "\n".join(filter(None, [what, *map(str, self._places(event)), own_advice or advice]))
 
     def _thread(self, number: int) -> str:
-        return f"thread {_coordinates(number, self.shape.block)}"
+        return f"thread {_coordinates(number, self.shape.block) if self.program else number}"
+
+    def _block(self, number: int) -> str:
+        return f"{'block' if self.program else 'program'} {_coordinates(number, self.shape.grid)}"
 
     def _who(self, thread: int, block: int) -> str:
-        return f"{self._thread(thread)} of block {_coordinates(block, self.shape.grid)}"
+        return f"{self._thread(thread)} of {self._block(block)}"
 
     def _is_one_warp(self, event: Event) -> bool:
-        return bool(event.block == event.other_block and event.thread // 32 == event.other_thread // 32)
+        return bool(event.is_in_one_block and event.thread // 32 == event.other_thread // 32)
 
     def _explain(self, event: Event) -> tuple[str, str]:
         """What happened, and what to try."""
@@ -246,20 +267,22 @@ class Report:
         earlier, later = _with_article(self.sites[event.other_site].action), _with_article(action)
         if event.other_thread < 0:
             return f"{where}: {earlier} and {later} by {who}.", "Each thread that reads it must wait on its mbarrier."
-        if event.other_block != event.block:
+        if not event.is_in_one_block:
             return (
                 f"{where}: {earlier} by {self._who(event.other_thread, event.other_block)} and {later} by {who}.",
                 "Blocks run in any order, and at once. Use atomicAdd, a second launch, or a fence before a flag.",
             )
         barrier = "__syncwarp() or __syncthreads()" if self._is_one_warp(event) else "__syncthreads()"
-        barrier = barrier if self.program else "tl.debug_barrier()"
+        barrier, add = (barrier, "atomicAdd") if self.program else ("tl.debug_barrier()", "tl.atomic_add")
         advice = f"Put {barrier} between them."
         if len(self._places(event)) == 1:
-            advice = f"To add to one place from many threads, use atomicAdd. To pass a value on, use {barrier}."
+            advice = f"To add to one place from many threads, use {add}. To pass a value on, use {barrier}."
+        if not self.program:
+            advice = f"A program's tiles are spread over its threads, which do not wait for one another. {advice}"
         return (
-            f"{where} in block {_coordinates(event.block, self.shape.grid)}: {earlier} by "
+            f"{where} in {self._block(event.block)}: {earlier} by "
             f"{self._thread(event.other_thread)} and {later} by {self._thread(event.thread)}.",
-            f"A GPU may do them in either order. {advice}",
+            f"A GPU may do them in either order. {advice}" if self.program else advice,
         )
 
     def _out_of_bounds(self, event: Event, who: str, action: str) -> tuple[str, str]:

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+Given = Sequence[tuple[str, str, Any]]
+"""The name, type and value of each argument."""
+
 _HAS_TF32_FLAG = hasattr(TensorDescriptor, "round_f32_to_tf32")
 
 

@@ -19,8 +19,10 @@ from ...locations import Location, callers_lines, is_users, jit_functions
 from ...spec.trace import Finding, SourceLine
 from ...tensors import byte_range
 from .. import gpu
-from .arguments import leaves, tensor_of, without_descriptors
+from .arguments import Given, leaves, tensor_of, without_descriptors
 from .build import NativeKernel, build, runtime
+from .threads import Region, Suspects, ThreadCheck
+from .values import Use
 
 if TYPE_CHECKING:
     from .on_engine import TargetKernel
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 _FAILED, _NO_MEMORY, _NO_MEMORY_TO_WATCH = 1, 2, 3
 _WATCHES, _REVERSED, _MAY_WAIT = 1, 2, 4
 _WHOLE, _REAL = struct.Struct("Qqii8x"), struct.Struct("dqii8x")
+_Revisits = c_int64 * 64
+_NO_REVISITS = bytes(_Revisits())
 
 _ADVICE = {
     "store": "Give each program its own elements, or combine their values with an atomic.",
@@ -39,14 +43,11 @@ _UNFINISHED_TOTAL = "Load the total in a second launch, or in the last program t
 
 
 class _Report(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_int64)
-        for names in (
-            ("program", "site", "root", "address"),
-            ("loaded", "stored"),
-            ("racing_program", "racing_site", "other_program", "other_site", "racing_root", "racing_address"),
-        )
-        for name in names
+    _fields_ = (
+        *((name, c_int64) for name in ("program", "site", "root", "address", "loaded", "stored")),
+        *((name, c_int64) for name in ("racing_program", "racing_site", "other_program", "other_site")),
+        *((name, c_int64) for name in ("racing_root", "racing_address")),
+        ("revisits", _Revisits),
     )
 
 
@@ -54,6 +55,7 @@ class Launcher:
     def __init__(self, observer: Callable[[], Observer], source: Any, metadata: Any) -> None:
         self._observer, self._function, self._metadata = observer, source.fn, metadata
         self._signature = tuple(source.signature.items())
+        self._threads = ThreadCheck(source.fn.__name__)
         self._compiled, self._failure = build(source, metadata, gpu.target(), not observer().sampling)
         if self._compiled and self.needs_engine:
             self._on_engine.kernel  # noqa: B018  (so that it is built in the time that builds have)
@@ -86,15 +88,14 @@ class Launcher:
         if observer.sampling and not self._compiled:
             raise CompileError(self._failure)
         if self.needs_engine or observer.sampling:
-            tensors = [tensor_of(value) for _, _, value in given]
-            return gpu.launch(
-                lambda: self._on_engine.launch((x, y, z), given, self._observer()), lambda: gpu.storages_of(tensors)
-            )
-        arguments, packed = [], b""
+            return self._launch_on_engine((x, y, z), given)
+        arguments, regions, packed = [], [], b""
         for (name, type_, value), uses in zip(without_descriptors(given), self._metadata.uses, strict=False):
             if type_.startswith("*"):
                 value = gpu.tensor_at(value) if isinstance(value, int) else value
-                packed += _WHOLE.pack(*_extent(name, tensor_of(value)), *uses)
+                begin, end = _extent(name, tensor := tensor_of(value))
+                packed += _WHOLE.pack(begin, end, *uses)
+                regions.append(Region(begin, end, tensor.dtype, uses[0]))
             else:
                 packed += (
                     _REAL.pack(value, 0, 0, 0)
@@ -104,13 +105,37 @@ class Launcher:
             arguments.append((name, tensor_of(value)))
         others, uses = gpu.reachable() if self._metadata.makes_pointers else [], self._metadata.uses[-1]
         packed += b"".join(_WHOLE.pack(start, end, *uses) for _, start, end in others)
+        regions += [Region(start, end, torch.uint8, uses[0]) for _, start, end in others]
 
         def touched() -> list[torch.UntypedStorage]:
             return gpu.storages_of([tensor for _, tensor in arguments]) + [storage for storage, _, _ in others]
 
-        gpu.launch(lambda: self._run(kernel, (x, y, z), packed, arguments), touched)
+        run = functools.partial(self._run, kernel, (x, y, z), packed, arguments)
+        gpu.launch(lambda: self._checking_threads(run, (x, y, z), given, regions), touched)
 
-    def _run(self, kernel: NativeKernel, grid: Triple, packed: bytes, values: list[tuple[str, Any]]) -> None:
+    def _launch_on_engine(self, grid: Triple, given: Given) -> None:
+        tensors = [tensor for _, _, value in given if isinstance(tensor := tensor_of(value), torch.Tensor)]
+
+        def run() -> None:
+            observer, anything = self._observer(), Use.READS | Use.WRITES
+            if observer.sampling:
+                return self._on_engine.sample(grid, given, observer)
+            regions = [Region(*byte_range(tensor), tensor.dtype, anything) for tensor in tensors if tensor.is_cpu]
+            regions += [Region(start, end, torch.uint8, anything) for _, start, end in gpu.reachable()]
+            self._checking_threads(lambda: self._on_engine.run(grid, given, observer), grid, given, regions)
+
+        if all(grid):
+            gpu.launch(run, lambda: gpu.storages_of(tensors))
+
+    def _checking_threads(self, run: Callable[[], Suspects], grid: Triple, given: Given, regions: list[Region]) -> None:
+        if not (observer := self._observer()).is_checking or not self._compiled:
+            run()
+            return
+        sizes = grid, *(region.end - region.begin for region in regions)
+        integers = tuple(value for _, _, value in given if isinstance(value, int))
+        self._threads.run(run, lambda: self._on_engine.prepared(grid, given), observer, (sizes, integers), regions)
+
+    def _run(self, kernel: NativeKernel, grid: Triple, packed: bytes, values: list[tuple[str, Any]]) -> Suspects:
         observer, report = self._observer(), _Report()
         options = _WATCHES if observer.is_checking else 0
         options |= (_REVERSED if observer.is_reversed else 0) | (_MAY_WAIT if self._metadata.may_wait else 0)
@@ -127,6 +152,10 @@ class Launcher:
             raise Unsupported("There is not enough memory here to look for races in this launch. Try smaller axes.")
         if outcome == _FAILED:
             raise observer.lasting(self._explain(report, values, _program_id(report.program, grid)))
+        if report.racing_site >= 0 or bytes(report.revisits) == _NO_REVISITS:
+            return Suspects()
+        programs = {kind: number - 1 for kind, number in enumerate(report.revisits[:]) if number}
+        return Suspects(programs, report.loaded + report.stored)
 
     def _race(self, report: _Report, values: list[tuple[str, Any]], grid: Triple) -> Finding:
         sites = [self._metadata.sites[site] for site in (report.other_site, report.racing_site)]

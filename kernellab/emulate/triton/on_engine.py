@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,9 +17,10 @@ from ...locations import Location
 from .. import gpu
 from ..cuda.kernels import memory_of, with_reachable
 from ..ptx import tensor_maps
-from ..ptx.launch import Launch, Module
+from ..ptx.launch import Launch, Module, Prepared
 from ..ptx.sampling import run_or_sample
-from .arguments import tensor_of, without_descriptors
+from .arguments import Given, tensor_of, without_descriptors
+from .threads import Suspects
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
@@ -37,12 +38,22 @@ class TargetKernel:
         name, asm = self._compiled.name, self._compiled.asm
         return Binary(name, name, asm["ptx"], asm["cubin"], self._metadata.ptxas_log, self._locate)
 
-    def launch(self, grid: Triple, arguments: Sequence[tuple[str, str, Any]], observer: Observer) -> None:
+    def sample(self, grid: Triple, arguments: Given, observer: Observer) -> None:
+        run_or_sample(self.kernel, self._binary, self._launch(grid, arguments), observer)
+
+    def run(self, grid: Triple, arguments: Given, observer: Observer) -> Suspects:
+        report = self.kernel.launch(self._launch(grid, arguments), observer)
+        races = [event for event in report.global_races() if event.is_in_one_block]
+        programs = {event.site: event.block // self._metadata.num_ctas for event in races}
+        return Suspects(programs, sum(report.events[-1].values[:2])) if races else Suspects()
+
+    def prepared(self, grid: Triple, arguments: Given) -> Prepared:
+        return Prepared(self.kernel, self._launch(grid, arguments))
+
+    def _launch(self, grid: Triple, arguments: Given) -> Launch:
         metadata, target = self._metadata, gpu.target()
         block = self.kernel.function.directive("reqntid") or (metadata.num_warps * WARP, 1, 1)
         shape = Shape((grid[0] * metadata.num_ctas, grid[1], grid[2]), block, metadata.shared)
-        if not all(grid):
-            return
         scratch_bytes = math.prod(shape.grid) * metadata.global_scratch_size
         scratch = allocator()(scratch_bytes, metadata.global_scratch_align, 0) if scratch_bytes else None
         arguments = [*arguments, ("the scratch memory", "*", scratch), ("", "*", None)]
@@ -50,12 +61,9 @@ class TargetKernel:
         memory = with_reachable(memory_of(name, tensor) for name, tensor in tensors.items())
         resident = self._binary.usage.residency(target, shape).blocks * target.multiprocessors
         cluster = (metadata.num_ctas, 1, 1) if metadata.num_ctas > 1 else None
-        launch = Launch(
-            shape, list(self._packed(arguments)), memory, resident, cluster, metadata.launch_cooperative_grid
-        )
-        run_or_sample(self.kernel, self._binary, launch, observer)
+        return Launch(shape, list(self._packed(arguments)), memory, resident, cluster, metadata.launch_cooperative_grid)
 
-    def _packed(self, arguments: Sequence[tuple[str, str, Any]]) -> Iterator[bytes]:
+    def _packed(self, arguments: Given) -> Iterator[bytes]:
         maps = list(getattr(self._metadata, "tensordesc_meta", None) or ())
         for _, type_, value in arguments if maps else without_descriptors(arguments):
             if type_.startswith("tensordesc"):

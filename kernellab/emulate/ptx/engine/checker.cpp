@@ -366,7 +366,9 @@ void check_access(Warp& warp, u16 number, const u64* addresses, u32 active, cons
         checker.actors[warp.index].is_open = true;
         if (values) checker.actors[warp.index].has_stored[number] |= active;
         is_done = values && active == AllLanes && region.shadow && !(site.flags & Async) && stage == Now && checker.store_fresh(warp, number, addresses, values, region);
-        EACH_OF(is_done ? 0 : active) checker.access<true>(warp, number, lane, addresses[lane], site.size, values ? (const char*)values + lane * site.size : nullptr, stage);
+        auto access = [&](int lane) { checker.access<true>(warp, number, lane, addresses[lane], site.size, values ? (const char*)values + lane * site.size : nullptr, stage); };
+        if (!checker.watch.request.is_replay || !checker.watch.request.is_reversed) EACH_OF(is_done ? 0 : active) access(lane);
+        else for (int lane = Lanes; !is_done && lane--;) if (active & Bit[lane]) access(lane);
     }
     if (stage == Ends) return;
     if (use.region->begin < LocalWindow) note_traffic(warp, site.flags & Reads ? __builtin_popcount(active) * site.size : 0, site.flags & Writes ? __builtin_popcount(active) * site.size : 0);

@@ -128,13 +128,14 @@ void work(void* data) {
         return count > 0;
     };
     try {
-        for (int turns = 0; waiting ? !launch.has_failed() : may_go_on(&launch.team) && start_some(request.is_reversed);) {
-            if (request.profile && ++turns > MostWaitsAlone) throw Event{"stalled"};
+        for (int turns = 0; waiting ? !launch.has_failed() : may_go_on(&launch.team) && start_some(request.is_reversed && !request.is_replay);) {
+            if ((request.profile || request.is_replay) && ++turns > MostWaitsAlone) throw Event{"stalled"};
             size_t before = waiting;
             for (size_t at = waiting; at-- > 0;) {
                 current = residents[at]->number;
                 if (residents[at]->run(launch)) std::swap(residents[at], residents[--waiting]), __atomic_fetch_sub(&launch.resident, 1, __ATOMIC_RELAXED);
             }
+            if (!waiting || waiting < before) turns = 0;
             for (size_t more = waiting == before ? waiting : 0; more && launch.resident < request.most_resident; more--) start_some(false);
         }
     } catch (const Event& fault) {

@@ -283,7 +283,7 @@ std::string formatted(const Warp& warp, int lane, const char* format, const char
 }
 
 void print(Warp& warp, const Instruction& instruction, u32 active) {
-    if (warp.cluster->request->only_bounds) return;
+    if (warp.cluster->request->only_bounds || warp.cluster->request->is_replay) return;
     warp.set_mode(ToNearest);
     auto pointer = [&](int at, int lane) { return warp.resolve(warp.at<u64>(instruction.at[at])[lane], lane); };
     EACH_OF(active) fputs(formatted(warp, lane, pointer(0, lane), pointer(1, lane)).c_str(), stdout);

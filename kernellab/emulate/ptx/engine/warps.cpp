@@ -245,7 +245,7 @@ void leave(Warp& warp, u32 lanes) {
 // At the end of each turn of a loop.
 bool is_waiting(Warp& warp) {
     if (!--warp.cluster->turns_left) {
-        if (warp.cluster->profiler) throw Event{"out of time"};
+        if (warp.cluster->profiler || warp.cluster->request->is_replay) throw Event{"out of time"};
         return warp.cluster->turns_left = LongestTurn, warp.polled |= Warp::OfGlobal, true;
     }
     if (!warp.poll) return false;

@@ -11,7 +11,7 @@ enum { MOST_BITMAPS = 32 };
 enum { FINISHED, FAILED, NO_MEMORY, NO_MEMORY_TO_WATCH };
 enum { WATCHES = 1, REVERSED = 2, MAY_WAIT = 4, IS_REPEATED = 8 };
 
-typedef struct { Fault fault; Traffic traffic; Race race; } Report;
+typedef struct { Fault fault; Traffic traffic; Race race; Revisits revisits; } Report;
 
 struct Launch {
     void (*program)(Program *, void *scratch);
@@ -64,7 +64,7 @@ static void take_programs(Launch *launch, Program *P, int backwards) {
             P->fault.program = number;
             if (P->watcher) begin_program(P->watcher, number);
             launch->program(P, scratch);
-            if (P->watcher) let_go(P->watcher);
+            if (P->watcher) end_program(P->watcher);
             kl_stop_waiting(P);
             if (P->fault.site >= 0) return record_fault(launch, P->fault);
         }
@@ -149,9 +149,10 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
     report->race.site = -1;
 
     Races *races = 0;
-    if (options & WATCHES && launch.count > 1) {
+    if (options & WATCHES) {
         if (!(races = calloc(1, sizeof(Races)))) return NO_MEMORY_TO_WATCH;
-        races->race = &report->race, races->uses_bitmaps = !(options & IS_REPEATED) && threads <= MOST_BITMAPS;
+        races->race = &report->race, races->revisits = &report->revisits;
+        races->uses_bitmaps = !(options & IS_REPEATED) && threads <= MOST_BITMAPS;
         if (make_shadows(races, arguments, count, shadows)) launch.races = races;
     }
     run_on_team(&launch.team, parallel, launch.count > 1 ? threads : 1, run_programs, &launch, !(options & MAY_WAIT));

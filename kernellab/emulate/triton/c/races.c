@@ -7,11 +7,13 @@
    A plain load also races with an atomic that changes its element. Those two are kept in cells of their own.
 
    That is slow for scattered stores. So a launch that can be repeated is first run with a mere bitmap of those for each
-   thread. Only if an element was stored twice is it run again, to learn by whom and with which values. */
+   thread. Only if an element was stored twice is it run again, to learn by whom and with which values.
+
+   A program that comes back to an element may race with itself on a GPU. Such programs are noted for threads.py. */
 
 #include <sched.h>
 
-enum { CELL = 64, CELLS_PER_LOCK = 16, SLICE = 256, CHUNK = 1 << 16, CHUNKS = 1 << 12, LOOK_BACK = 8, HELD = 128 };
+enum { CELL = 64, CELLS_PER_LOCK = 16, SLICE = 256, CHUNK = 1 << 16, CHUNKS = 1 << 12, LOOK_BACK = 8, HELD = 128, REVISITS = 64 };
 
 /* `segment` is the node for what the program did between two of its releases. */
 typedef struct { u64 elements; u32 next, program, segment, site : 31, is_atomic : 1; } Touch;
@@ -33,6 +35,9 @@ typedef struct { Shadow *shadow; i64 cell; u64 elements; int site, slot; char va
 
 typedef struct { i64 program, site, other_program, other_site, root, address; } Race;
 
+/* For each kind of revisit, the lowest program that has made one, plus one. */
+typedef struct { i64 programs[REVISITS]; } Revisits;
+
 /* Whoever knows of a node knows of its parents, which are older. Node 0 is nothing. */
 typedef struct { u32 left, right; } Node;
 
@@ -40,6 +45,7 @@ typedef struct { i64 address; u32 node; } Release;
 
 typedef struct {
     Race *race;
+    Revisits *revisits;
     int is_over, out_of_memory, has_signals, uses_bitmaps, has_stored_twice;
     int pool_lock;
     u32 touch_count;
@@ -57,6 +63,7 @@ struct Watcher {
     u32 unused, slice;       /* touches that it may take */
     u32 *marks, mark_room;   /* program + 1 for each node that is known so far */
     u32 unswept;             /* the nodes below this may not have passed their marks on */
+    u64 revisits, reported;  /* a bit for each kind that it has met, and for those before this program */
     int held_count;
     u8 held_at[512];         /* a hash table of places in `held`, plus one */
     Held *held;
@@ -277,12 +284,16 @@ static void list_lone(Watcher *W, const Shadow *shadow, Cell *cell, u64 elements
     }
 }
 
+/* Its kind is its site, and whether it follows a write. */
+INLINE void note_revisit(Watcher *W, int site, u64 written, u64 read) { W->revisits |= (u64)(!!written | !!read << 1) << 2 * site % REVISITS; }
+
 INLINE int *guard_of(const Shadow *shadow, u64 element) { return &shadow->cells[element / CELL & -CELLS_PER_LOCK].lock; }
 
 /* Only by using an atomic's result does a program learn that the earlier ones on that element are done. */
 static void check_against_updates(Watcher *W, const Shadow *shadow, i64 number, u64 elements, int site, int is_update, int is_signal) {
     Cell *cell = &shadow->updates[number];
     const Touch *other;
+    note_revisit(W, site, is_update ? 0 : elements & cell->written, is_update ? elements & cell->read : 0);
     u32 others = is_update ? cell->reads : cell->writes;
     u64 racing = unknown(W, others, elements & (is_update ? cell->read : cell->written), 0, &other);
     if (racing) report(W, shadow, &shadow->cells[number], others, racing, site);
@@ -308,6 +319,7 @@ INLINE void touch_run(Watcher *W, Shadow *shadow, int site, i64 element, i64 cou
             here = MIN(CELL - at % CELL, end - at);
             u64 elements = ~0ULL >> (CELL - here) << at % CELL;
             Cell *cell = &shadow->cells[at / CELL];
+            note_revisit(W, site, elements & cell->written, from ? elements & cell->read : 0);
             if (shadow->updates && !from && !is_atomic) check_against_updates(W, shadow, at / CELL, elements, site, 0, 0);
             if (count == 1 && !is_atomic && note_lone(W, shadow, cell, elements, site, from != 0)) continue;
             if (cell->has_lone) list_lone(W, shadow, cell, elements & (cell->written | cell->read));
@@ -405,7 +417,7 @@ static int hold_stores(Program *P, Access access, Line line, const i64 *addresse
     Watcher *W = P->watcher;
     const i64 begin = shadow->begin;
     Held *held = W->held;
-    u64 *bitmap = W->races->uses_bitmaps ? own_bitmap(W, shadow) : 0, twice = 0;
+    u64 *bitmap = W->races->uses_bitmaps ? own_bitmap(W, shadow) : 0, twice = 0, again = 0;
     BY_SIZE(access.size, for (int j = line.start; j < line.end; j++) {
         if (mask && !mask[j]) continue;
         u64 element = (u64)((addresses ? addresses[j] : address_in(line, j)) - begin) / sizeof(T), bit = 1ULL << element % CELL;
@@ -417,9 +429,10 @@ static int hold_stores(Program *P, Access access, Line line, const i64 *addresse
         /* The rows of a transposed tile meet the same cells in the same order. */
         if (++held >= W->held + W->held_count || held->cell != element / CELL || held->site != access.site || held->shadow != shadow)
             held = find_held(W, shadow, access.site, element);
-        held->elements |= bit;
+        again |= held->elements & bit, held->elements |= bit;
         ((T *)held->values)[element % CELL] = ((const T *)from)[j];
     })
+    note_revisit(W, access.site, again, 0);
     if (twice) W->races->has_stored_twice = 1;
     return 1;
 }
@@ -507,6 +520,17 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
 }
 
 static void begin_program(Watcher *W, i64 number) { W->program = number, W->segment = W->known = W->unswept = 0; }
+
+static void end_program(Watcher *W) {
+    let_go(W);
+    for (u64 kinds = W->revisits & ~W->reported; kinds; kinds &= kinds - 1) {
+        i64 *lowest = &W->races->revisits->programs[__builtin_ctzll(kinds)];
+        lock(&W->races->pool_lock);
+        if (!*lowest || *lowest > W->program) *lowest = W->program + 1;
+        unlock(&W->races->pool_lock);
+    }
+    W->reported = W->revisits;
+}
 
 static void free_races(Races *races, Shadow *shadows, int count) {
     for (Shadow *shadow = shadows; shadow < shadows + count; shadow++) {

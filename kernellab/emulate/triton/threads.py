@@ -1,0 +1,194 @@
+"""Races between the threads of one program, which the C cannot show, since it runs a program as a whole.
+
+Only a program that touches an element twice can have one. A few of those are replayed as PTX, from the memory that the
+launch began with: once with their threads in order, and once from the last. Triton gives several threads a copy of a
+small tile, and most copies are never used. So a race that the engine sees counts only if the two end differently.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy
+import torch
+
+from ...compat import without_dispatch_modes, without_function_modes
+from ...cuda.backend import Observations, Observer
+from ...errors import Unsupported
+from ...spec.trace import Finding
+from .values import Use
+
+if TYPE_CHECKING:
+    from ..ptx.launch import Prepared
+    from ..ptx.report import Event, Report
+
+_Race = tuple["Report", "Event"]
+
+_MOST_PROGRAMS, _MOST_TRAFFIC = 8, 256 << 20
+# A seed or a step count is new in every call.
+_MOST_SCALARS = 16
+_ROUNDING = 0.05
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
+
+_EARLY_RELEASE = (
+    "The atomic that lets the other program go on is one thread's, and does not wait for the other threads' stores. "
+    "Put tl.debug_barrier() before it."
+)
+
+
+class Region(NamedTuple):
+    begin: int
+    end: int
+    dtype: torch.dtype
+    uses: int
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """What a launch has shown. It has none if it has a fault or a race already."""
+
+    programs: dict[Any, int] = field(default_factory=dict)
+    """For each place in the kernel, a program that came back to an element there."""
+    traffic: int = 0
+
+
+class ThreadCheck:
+    """Of one compiled kernel. Launches with the same sizes and integers are taken to be alike."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._seen: Observations | None = None
+        self._cleared: dict[object, dict[object, set[object]]] = {}
+        """The places that were replayed without a finding, by sizes and then by integers."""
+
+    def run(
+        self,
+        launch: Callable[[], Suspects],
+        prepare: Callable[[], "Prepared"],
+        observer: Observer,
+        key: tuple[object, object],
+        regions: Sequence[Region],
+    ) -> None:
+        if observer.seen is not self._seen:
+            self._seen, self._cleared = observer.seen, {}
+        alike, scalars = self._cleared.setdefault(key[0], {}), key[1]
+        if scalars in alike or len(alike) >= _MOST_SCALARS:
+            if launch().programs.keys() - alike.get(scalars, set()):
+                alike.pop(scalars, None)  # its memory is spent, so the next one is replayed
+            return
+        changed = [region for region in _aliased(regions) if region.uses & (Use.WRITES | Use.UPDATES)]
+        before = _Saved([region for region in changed if region.uses != Use.WRITES])
+        suspects = launch()
+        if suspects.programs:
+            after = _Saved(changed)
+            try:
+                with observer.building():
+                    race = self._replay(prepare(), suspects, (after, before), observer)
+            except Unsupported as error:
+                race, message = None, f"Races between the threads of {self._name} were not looked for. {error}"
+                observer.note([Finding(kind="unchecked", message=message)])
+            finally:
+                after.restore()
+            if race:
+                return observer.note([race])
+        alike[scalars] = set(suspects.programs)
+
+    def _replay(
+        self, prepared: "Prepared", suspects: Suspects, memory: tuple["_Saved", "_Saved"], observer: Observer
+    ) -> Finding | None:
+        changed, total = memory[0].regions, math.prod(prepared.clusters)
+        affordable = _MOST_TRAFFIC * total // max(suspects.traffic, 1)
+        if has_signals := prepared.kernel.may_wait:  # what a program does then depends on those before it
+            programs = [range(min(total, affordable))]
+        else:
+            numbers = dict.fromkeys([*sorted(suspects.programs.values()), total - 1, total // 2])
+            programs = [range(number, number + 1) for number in list(numbers)[: min(affordable, _MOST_PROGRAMS)]]
+
+        def replay(is_reversed: bool) -> list["Report"]:
+            for saved in memory:
+                saved.restore()
+            return [prepared.run(part, is_reversed=is_reversed, is_replay=True) for part in programs if part]
+
+        forwards = replay(False)
+        races = list(_races(forwards))
+        if races or has_signals:
+            observer.depends_on_warps.add(self._name)
+        if not races:
+            return None
+        results, backwards = _Saved(changed), replay(True)
+        endings = [[report.events[-1].kind for report in reports] for reports in (forwards, backwards)]
+        has_finished = set(endings[0] + endings[1]) == {"traffic"}
+        if has_finished and (finding := _early_release(races, list(_races(backwards)))):
+            return finding
+        if endings[0] == endings[1] and (not has_finished or results.is_unchanged(prepared.kernel.has_atomics)):
+            return None
+        within = [(report, event) for report, event in races if event.is_in_one_block]
+        within.sort(key=lambda race: race[0].likelihood_of_copies(race[1]))
+        return next((report.finding(event) for report, event in within), None)
+
+
+def _races(reports: Sequence["Report"]) -> Iterator[_Race]:
+    return ((report, event) for report in reports for event in report.global_races())
+
+
+def _early_release(forwards: Sequence[_Race], backwards: Sequence[_Race]) -> Finding | None:
+    """A program's first thread makes its scalar atomics. So this race is gone when that thread runs last."""
+    remaining = [{event.site, event.other_site} for _, event in backwards if not event.is_in_one_block]
+    for report, event in forwards:
+        if (
+            not event.is_in_one_block
+            and report.follows_write(event)
+            and {event.site, event.other_site} not in remaining
+        ):
+            return report.finding(event, _EARLY_RELEASE)
+    return None
+
+
+def _aliased(regions: Sequence[Region]) -> Iterator[Region]:
+    """Each, with the uses of all that overlap it."""
+    for region in regions:
+        uses = 0
+        for other in regions:
+            uses |= other.uses if other.begin < region.end and region.begin < other.end else 0
+        if region.uses and uses:
+            yield region._replace(uses=uses)
+
+
+class _Saved:
+    """A copy that torch knows nothing of, so that it is not counted as the kernel's work."""
+
+    def __init__(self, regions: Sequence[Region]) -> None:
+        self.regions = regions
+        self._live = [
+            numpy.frombuffer(memoryview((ctypes.c_char * (end - begin)).from_address(begin)), numpy.uint8)
+            for begin, end, *_ in regions
+        ]
+        self._copies = [live.copy() for live in self._live]
+
+    def restore(self) -> None:
+        for live, copy in zip(self._live, self._copies, strict=True):
+            if not _are_equal(live, copy):  # an input may be mapped read-only
+                live[:] = copy
+
+    def is_unchanged(self, has_atomics: bool) -> bool:
+        return all(
+            _are_equal(live, copy) or (has_atomics and _is_reordered(live, copy, region.dtype))
+            for region, live, copy in zip(self.regions, self._live, self._copies, strict=True)
+        )
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """numpy would make a third array of their size."""
+    return not _memcmp(one.ctypes.data, other.ctypes.data, one.size)
+
+
+def _is_reordered(one: Any, other: Any, dtype: torch.dtype) -> bool:
+    """Atomics may rightly come in any order. That changes which thread gets which ticket, and how sums round."""
+    with without_dispatch_modes(), without_function_modes():
+        first, second = (torch.from_numpy(data).view(dtype).double().sort().values for data in (one, other))
+        scale = first.nan_to_num(0, 0, 0).abs().max().item() if dtype.is_floating_point else 0
+        return torch.allclose(first, second, rtol=0, atol=_ROUNDING * scale, equal_nan=True)
