@@ -363,6 +363,20 @@ def test_a_load_that_only_spares_or_prepares_an_atomic_is_no_race(swaps):
 
 
 @triton.jit
+def peeks_and_reads(best, counter, out, WHO: tl.constexpr):
+    value = tl.program_id(0) + 1
+    if tl.load(best) < value:
+        tl.atomic_max(best, value)
+    if WHO == "all" or tl.atomic_add(counter, 1) == tl.num_programs(0) - 1:
+        tl.store(out + tl.program_id(0), tl.load(best))
+
+
+def test_a_peek_does_not_excuse_a_later_load_of_the_unfinished_result():
+    assert not races(lambda: peeks_and_reads[(50,)](ints(1), ints(1), ints(50), "last"))
+    assert len(races(lambda: peeks_and_reads[(50,)](ints(1), ints(1), ints(50), "all"))) == 2
+
+
+@triton.jit
 def chain(values, flags, STEP: tl.constexpr, VOLATILE: tl.constexpr):
     program = tl.program_id(0)
     other, value = program + STEP, 1

@@ -56,6 +56,16 @@ def test_configurations_that_differ_in_warps_run_once_and_the_first_verdict_show
     assert not any("num_warps=4" in words or "num_warps=8" in words for words in told)
 
 
+def test_each_count_of_warps_is_checked_if_threads_meet_in_memory():
+    def clearing_first(then):
+        body = f"m = tl.arange(0, B); tl.store(out + (m + 64) % B, 0.0, (m + 64) % B < n){then}"
+        return only(kl.bench(tuned((256,), body, warps=(1, 4)), device="cpu", check_only=True))
+
+    assert clearing_first("; tl.debug_barrier()").status == "PASSED"
+    racing = clearing_first("")
+    assert racing.status == "RUNTIME_ERROR" and "num_warps=4" in racing.message and "debug_barrier" in racing.message
+
+
 @pytest.mark.parametrize("rules", ["strict", "sol"])
 def test_trials_that_spoil_an_argument_fail(device, rules):
     careless, careful = (tuned(in_place=True, options=options) for options in ("", ", restore_value=['x']"))

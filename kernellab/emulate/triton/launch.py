@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 # As in program.h and launch.c.
 _FAILED, _NO_MEMORY, _NO_MEMORY_TO_WATCH = 1, 2, 3
 _WATCHES, _REVERSED, _MAY_WAIT = 1, 2, 4
-_WHOLE, _REAL = struct.Struct("Qqii8x"), struct.Struct("dqii8x")
+_WHOLE, _REAL = struct.Struct("Qqhhi8x"), struct.Struct("d24x")
 _Revisits = c_int64 * 64
 _NO_REVISITS = bytes(_Revisits())
 
@@ -97,11 +97,8 @@ class Launcher:
                 packed += _WHOLE.pack(begin, end, *uses)
                 regions.append(Region(begin, end, tensor.dtype, uses[0]))
             else:
-                packed += (
-                    _REAL.pack(value, 0, 0, 0)
-                    if type_.startswith(("fp", "bf"))
-                    else _WHOLE.pack(int(value) % 2**64, 0, 0, 0)
-                )
+                is_real = type_.startswith(("fp", "bf"))
+                packed += _REAL.pack(value) if is_real else _WHOLE.pack(int(value) % 2**64, 0, 0, 0, 0)
             arguments.append((name, tensor_of(value)))
         others, uses = gpu.reachable() if self._metadata.makes_pointers else [], self._metadata.uses[-1]
         packed += b"".join(_WHOLE.pack(start, end, *uses) for _, start, end in others)

@@ -375,8 +375,8 @@ _MAX_STREAMS = 4
 class Lowered:
     source: str
     sites: list[Site]
-    uses: list[tuple[int, int]]
-    """For each argument, and last for any other tensor: the `uses` and `sizes` of program.h."""
+    uses: list[tuple[int, int, int]]
+    """For each argument, and last for any other tensor: the `uses`, `sizes` and `peeks_end` of program.h."""
     may_wait: bool
     makes_pointers: bool
     """Whether it has pointers that were made from integers, and so may rightly leave its arguments."""
@@ -405,12 +405,12 @@ def lower(ttir: str) -> Lowered:
     return Lowered(source, context.sites, uses, context.may_wait, makes_pointers="int_to_ptr" in kinds)
 
 
-def _uses(context: Context, root: str) -> tuple[int, int]:
+def _uses(context: Context, root: str) -> tuple[int, int, int]:
     uses = sizes = 0
     for its_root, use, size in context.uses:
         if its_root == root or not its_root.isdecimal():
             uses, sizes = uses | int(use), sizes | size
-    return uses, sizes
+    return uses, sizes, context.peeks_end.get(root, 0)
 
 
 def _elementwise(context: Context, op: Op, *operands: Value) -> Value:

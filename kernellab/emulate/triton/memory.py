@@ -280,6 +280,11 @@ class Access:
 def load(context: Context, op: Op, pointers: Value, mask: Value | None = None, other: Value | None = None) -> Value:
     if pointers.count == 1 and is_polling(op):  # it is how some kernels wait for a flag
         return _atomic(Access(context, op, "load", pointers, mask, Use.SIGNALS), _ACQUIRES, None, other)
+    is_peeked = any(root == pointers.root and Use.PEEKS | Use.UPDATES in use for root, use, _ in context.uses)
+    if op.loop_depth or is_polling(op):
+        context.peeks_end.pop(pointers.root, None)
+    elif is_peeked and not any(each.kind == "atomic_cas" for each in context.module.operations()):
+        context.peeks_end.setdefault(pointers.root, len(context.sites))
     access = Access(context, op, "load", pointers, mask, Use.READS | (Use.PEEKS if is_polling(op) else 0))
     if pointers.count == 1:
         return _load_one(access, other)
@@ -395,6 +400,7 @@ def _order(op: Op) -> int:
 
 
 def _updating(context: Context, op: Op, pointers: Value, mask: Value | None, action: str = "atomic update") -> Access:
+    context.peeks_end.pop(pointers.root, None)  # the loads so far may be this one's peeks
     use = (
         Use.UPDATES
         | (Use.SIGNALS if is_polling(op) else 0)

@@ -386,6 +386,8 @@ class Context:
     """The body of `fetch_ahead`, which costly loops call so that memory is not idle while they compute."""
     uses: list[tuple[str, Use, int]] = field(default_factory=list)
     """For each access: its root, what it does, and the bytes of an element."""
+    peeks_end: dict[str, int] = field(default_factory=dict)
+    """By root, the first site that loads the result of atomics such as a maximum, after the peeks that spare them."""
     may_wait: bool = False
     """Whether it has a loop in which it may wait for another program."""
 

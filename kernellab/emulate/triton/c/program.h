@@ -32,8 +32,9 @@ typedef struct Watcher Watcher;
 enum { WRITES = 1, UPDATES = 2, SIGNALS = 4, READS = 8, PEEKS = 16 };
 enum { ACQUIRES = 1, RELEASES = 2 };
 
-/* A tensor is the bytes from `value` up to `end`, and `sizes` has a bit for each size of access. A scalar has only a `value`. */
-typedef struct { i64 value, end; i32 uses, sizes; Shadow *shadow; } Argument;
+/* A tensor is the bytes from `value` up to `end`, and `sizes` has a bit for each size of access. With PEEKS, the loads from
+   site `peeks_end` on are no peeks, unless that is 0. A scalar has only a `value`. */
+typedef struct { i64 value, end; i16 uses, sizes; i32 peeks_end; Shadow *shadow; } Argument;
 
 typedef struct { i64 program, site, root, address; } Fault;
 

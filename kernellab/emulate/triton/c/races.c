@@ -28,7 +28,7 @@ typedef struct { u32 program : 24, site_plus_one : 8; } Lone;
 typedef struct Bitmap { struct Bitmap *next; u64 cells[]; } Bitmap;
 
 /* In `updates`, the writes are atomics and the reads are plain loads. The locks of `cells` guard them too. */
-struct Shadow { i64 begin, end; int root, shift; Cell *cells, *updates; Lone *lone; Bitmap *bitmaps; };
+struct Shadow { i64 begin, end; int root, shift, peeks_end; Cell *cells, *updates; Lone *lone; Bitmap *bitmaps; };
 
 /* Stores of single elements to one cell, held back so that they take its lock once, when its memory has arrived. */
 typedef struct { Shadow *shadow; i64 cell; u64 elements; int site, slot; char values[CELL * 8]; } Held;
@@ -320,7 +320,7 @@ INLINE void touch_run(Watcher *W, Shadow *shadow, int site, i64 element, i64 cou
             u64 elements = ~0ULL >> (CELL - here) << at % CELL;
             Cell *cell = &shadow->cells[at / CELL];
             note_revisit(W, site, elements & cell->written, from ? elements & cell->read : 0);
-            if (shadow->updates && !from && !is_atomic) check_against_updates(W, shadow, at / CELL, elements, site, 0, 0);
+            if (shadow->updates && !from && !is_atomic && site >= shadow->peeks_end) check_against_updates(W, shadow, at / CELL, elements, site, 0, 0);
             if (count == 1 && !is_atomic && note_lone(W, shadow, cell, elements, site, from != 0)) continue;
             if (cell->has_lone) list_lone(W, shadow, cell, elements & (cell->written | cell->read));
             if (!from) {
@@ -491,7 +491,7 @@ void kl_end_atomic(Program *P, Access access, i64 address, int order, int has_ch
 
 static int overlap(const Argument *one, const Argument *other) { return one->value < other->end && other->value < one->end; }
 
-static int loads_updates(int uses) { return (uses & (UPDATES | READS | PEEKS)) == (UPDATES | READS); }
+static int loads_updates(const Argument *tensor) { return (tensor->uses & (UPDATES | READS | PEEKS)) == (UPDATES | READS) || tensor->peeks_end; }
 
 /* One for each group of tensors that overlap, if it can have a race. Returns whether there is any. */
 static int make_shadows(Races *races, Argument *arguments, int count, Shadow *shadows) {
@@ -499,7 +499,7 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
     for (int root = 0; root < count; root++) {
         races->has_signals |= arguments[root].uses & SIGNALS;
         races->uses_bitmaps &= !arguments[root].uses || arguments[root].uses == READS || arguments[root].uses == WRITES;
-        if (!(arguments[root].uses & WRITES || loads_updates(arguments[root].uses))) continue;
+        if (!(arguments[root].uses & WRITES || loads_updates(&arguments[root]))) continue;
         if (arguments[root].shadow || arguments[root].value >= arguments[root].end) continue;
         Argument whole = arguments[root];
         Shadow *shadow = &shadows[root];
@@ -511,9 +511,9 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
             sizes |= part->sizes | part->value | part->end;
             part->shadow = shadow, other = -1;  /* the group has grown, and may now reach earlier tensors */
         }
-        *shadow = (Shadow){whole.value, whole.end, root, __builtin_ctzll(sizes | 8)};
+        *shadow = (Shadow){whole.value, whole.end, root, __builtin_ctzll(sizes | 8), whole.peeks_end};
         if (!(shadow->cells = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races), races->uses_bitmaps = 0;
-        if (loads_updates(whole.uses) && !(shadow->updates = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races);
+        if (loads_updates(&whole) && !(shadow->updates = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races);
         any = 1;
     }
     return any;
