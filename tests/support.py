@@ -79,6 +79,15 @@ def write_problem(folder, workloads=({"uuid": "a", "axes": {"N": 8}, "inputs": {
     return folder
 
 
+def cuda_add(index, block=256):
+    """With offsets of that type."""
+    return f"""// launch: grid=cdiv(N, {block}), block={block}
+__global__ void k(const float* x, const float* y, float* out, long N) {{
+    {index} i = ({index})blockIdx.x * {block} + threadIdx.x;
+    if (i < N) out[i] = x[i] + y[i];
+}}"""
+
+
 def write_files(files):
     for name, content in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)

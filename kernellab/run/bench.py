@@ -31,11 +31,11 @@ from ..spec.workload import Axes, Workload
 from ..worker import Worker, keep_worker_ready
 from ..worker.interrupts import deferred, interruptible, notes_of
 from ..worker.messages import Machine, WorkerError
-from .job import Job, bound_on, trace_of
+from .job import Job, bound_on, trace_of, worth_sampling
 from .results import Failure, Results
 from .runner import LocalRunner, count, load, open_runner, tell, too_large
 
-_MOST_FORECASTS, _MOST_LISTED = 32, 4
+_MOST_LISTED = 4
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -90,7 +90,8 @@ def bench(
 
     def job(solutions: list[Solution], workload: Workload) -> Job:
         paths = {getattr(source, "path", None) for source in workload.inputs.values()}
-        files = [file for file in results._input_files if file.path in paths]
+        known = input_files([workload], problem.blob_roots) if workload in results._left_out else results._input_files
+        files = [file for file in known if file.path in paths]
         return Job(solutions=solutions, workload=workload, modules=modules, input_files=files, **whole)
 
     def replay(trace: Trace) -> Failure:
@@ -113,6 +114,7 @@ def bench(
                 whole["settings"] = hooks.counters.aimed(recipe.settings, machine.environment)
             workloads = _workloads_for(machine, problem, recipe.settings, results.notes)
             results._input_files = input_files(workloads, problem.blob_roots)
+            results._left_out = [each for each in problem.workloads if each.gpu_sized and each not in workloads]
             results.planned = len(workloads) * len(recipe.solutions)
             is_sampled = job([], workloads[0]).is_sampled_beside(machine.environment.device)
             results._is_estimating = is_sampled and not recipe.settings.check_only
@@ -126,7 +128,7 @@ def bench(
                 local = runner if isinstance(runner, LocalRunner) else stack.enter_context(closing(LocalRunner()))
                 _sample(results, local, functools.partial(job, recipe.solutions), report)
             if target := recipe.settings.target:
-                results.forecasts = _forecasts(problem, _not_run(problem, results)[:_MOST_FORECASTS], target)
+                results.forecasts = _forecasts(problem, _not_run(problem, results), target)
     except KeyboardInterrupt as interrupt:
         results.interrupted = True
         results.notes += notes_of(interrupt)
@@ -270,7 +272,7 @@ def _not_run(problem: Problem, results: Results) -> list[Workload]:
         for trace in results.traces
         if trace.evaluation and trace.evaluation.status != Status.UNSUPPORTED
     }
-    return [workload for workload in problem.workloads if workload.uuid not in ran]
+    return worth_sampling(problem.definition, [workload for workload in problem.workloads if workload.uuid not in ran])
 
 
 def _sample(
@@ -279,7 +281,7 @@ def _sample(
     """Sample the workloads that were not run, for the kernels that are right so far. Then add any estimate put off."""
     assert results._problem and results._recipe
     traces, solutions = results.traces, {solution.name: solution for solution in results._recipe.solutions}
-    for workload in _not_run(results._problem, results)[:_MOST_FORECASTS]:
+    for workload in _not_run(results._problem, results):
         for name, solution in solutions.items():
             own = {at: trace.evaluation for at, trace in enumerate(traces) if trace.solution == name}
             statuses = {evaluation.status: evaluation for evaluation in own.values() if evaluation}
@@ -291,6 +293,7 @@ def _sample(
             if found.failure:
                 traces.append(trace_of(job, statuses[Status.PASSED].environment, found.failure))
                 results.planned += 1
+                results._input_files += [file for file in job.input_files if file not in results._input_files]
                 # A kernel is judged once on a workload, so a verdict that it was too large gives way.
                 for at in [at for at in own if traces[at].workload.uuid == workload.uuid]:
                     sampled = traces.pop(at).sampled

@@ -1,5 +1,6 @@
 """A Job: some kernels on one workload, with all that another machine needs to run them. Each kernel gets a trace."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -32,6 +33,8 @@ from ..spec.trace import (
 from ..spec.workload import SafetensorsInput, Workload
 from ..worker.messages import Activity, Fault
 
+_MOST_SAMPLED = 32
+
 
 class Job(Model):
     definition: Definition
@@ -48,6 +51,8 @@ class Job(Model):
     """Whether an emulated kernel is timed only briefly, as its estimate is what will be shown."""
     checks_gradients: bool = True
     """Whether a kernel's own backward is checked along with it. If not, other jobs do that."""
+    full_size: list[Workload] | None = None
+    """To be sampled if a kernel is right. The first that fails gets a trace too, just before the job's own."""
 
     @model_validator(mode="before")
     @classmethod
@@ -100,6 +105,13 @@ class Job(Model):
     def only(self, solution: Solution, baseline: Solution | None = None) -> Self:
         return self.model_copy(update={"solutions": [solution], "baseline": baseline})
 
+    def on(self, workload: Workload) -> Self:
+        """Another of the same dtypes and direction."""
+        return self.model_copy(update={"workload": workload, "full_size": None})
+
+    def is_failed_sample(self, trace: Trace) -> bool:
+        return bool(self.full_size) and trace.workload.gpu_sized
+
     def for_worker(self) -> Self:
         """With a workload that names its stored inputs by where they are."""
         places = {file.path: file.found_at for file in self.input_files}
@@ -112,7 +124,7 @@ class Job(Model):
             if isinstance(source, SafetensorsInput)
         }
         workload = self.workload.model_copy(update={"inputs": self.workload.inputs | inputs})
-        return self.model_copy(update={"workload": workload, "modules": []})
+        return self.model_copy(update={"workload": workload, "modules": [], "full_size": None})
 
 
 class Attempt(BaseModel):
@@ -183,6 +195,12 @@ def trace_of(job: Job, environment: Environment, attempt: Attempt) -> Trace:
         evaluation=evaluation,
         tuning=solution.tuning,
     )
+
+
+def worth_sampling(definition: Definition, workloads: Sequence[Workload]) -> list[Workload]:
+    """In their order. Of very many, the largest, as those are where offsets wrap."""
+    by_size = sorted(workloads, key=lambda workload: -definition.for_workload(workload).count_bytes(workload.axes))
+    return [workload for workload in workloads if workload in by_size[:_MOST_SAMPLED]]
 
 
 def bound_on(target: str | None, cost: Cost) -> Bound | None:

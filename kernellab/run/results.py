@@ -21,7 +21,7 @@ from ..hooks import Displayed
 from ..lang.kernel import Kernel
 from ..spec.base import FORMAT_VERSION, FormatVersion, Model
 from ..spec.estimate import Estimate
-from ..spec.inputs import InputFile, aliased
+from ..spec.inputs import InputFile, aliased, stored_inputs
 from ..spec.problem import Problem
 from ..spec.settings import Recipe
 from ..spec.solution import Value
@@ -39,7 +39,7 @@ from ..spec.trace import (
     traces_output,
     without_replaced,
 )
-from ..spec.workload import Number
+from ..spec.workload import Number, Workload
 from .intervals import median_interval
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ class Results(Displayed):
     _recipe: Recipe | None = field(default=None, kw_only=True)
     _problem: Problem | None = field(default=None, kw_only=True)
     _input_files: list[InputFile] = field(default_factory=list, kw_only=True)
+    _left_out: list[Workload] = field(default_factory=list, kw_only=True)
+    """The GPU-sized workloads that are at most sampled."""
     _is_estimating: bool = field(default=False, kw_only=True)
     """Whether estimates are still to come."""
 
@@ -322,6 +324,8 @@ class Record(Model):
     notes: list[str] = Field(default_factory=list)
     forecasts: list[Forecast] = Field(default_factory=list)
     input_files: list[InputFile] = Field(default_factory=list)
+    left_out: list[Workload] = Field(default_factory=list)
+    """The GPU-sized workloads that were at most sampled, without those that have stored inputs."""
     is_abridged: bool = False
     """Whether the traces are without samples, error maps, counts and bounds, and their figures rounded."""
     format_version: FormatVersion = FORMAT_VERSION
@@ -338,6 +342,7 @@ class Record(Model):
             notes=results.notes,
             forecasts=results.forecasts,
             input_files=results._input_files,
+            left_out=[workload for workload in results._left_out if not any(stored_inputs(None, [workload]))],
         ).without_folders()
 
     def without_folders(self) -> Self:

@@ -173,7 +173,19 @@ class _Series:
                 self._add_estimate(here.timed_as(solution, attempt.outcome), attempt)
             if attempt.passed and job.settings.counters:
                 self._add_counters(here.only(solution), attempt)
-            yield trace_of(job.only(solution), self.worker.machine.environment, attempt)
+            trace = trace_of(job.only(solution), self.worker.machine.environment, attempt)
+            yield from self._with_samples(job.timed_as(solution, attempt.outcome), trace)
+
+    def _with_samples(self, job: Job, trace: Trace) -> Iterator[Trace]:
+        estimates = []
+        for larger in map(job.on, job.full_size or ()) if trace.passed else ():
+            found = self.sample(larger.for_worker(), was_run=False)
+            if found.failure:
+                yield trace_of(larger, self.worker.machine.environment, found.failure)
+                break
+            if found.estimate and not job.settings.check_only:
+                estimates.append(found.estimate)
+        yield trace.model_copy(update={"sampled": estimates or None})
 
     def _add_counters(self, job: Job, attempt: Attempt) -> None:
         try:
@@ -320,7 +332,7 @@ def too_large(definition: Definition, workload: Workload, machine: Machine) -> s
 
 
 def _shared_part(job: Job) -> list[object]:
-    return [value for name, value in job if name not in ("workload", "input_files")]
+    return [value for name, value in job if name not in ("workload", "input_files", "full_size")]
 
 
 # In the worker. A process without torch has to name these functions too, so they import what needs it inside.

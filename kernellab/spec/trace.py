@@ -290,6 +290,8 @@ class JobStamp(Model):
     """The digest of all that the verdict depends on."""
     timed: str | None = None
     """The digest of how it was timed, if it was."""
+    beside: str | None = None
+    """For a sample that failed: the uuid of the job's own workload, whose trace is the next line."""
 
 
 class Unfinished(Model):

@@ -218,10 +218,9 @@ def is_serving(resource: str, run: str) -> bool:
     return resource in _slots and _slots[resource].run == run
 
 
-def evaluate(resource: str, run: str, payload: str) -> str:
+def evaluate(resource: str, run: str, payload: str) -> list[str]:
     with _slots.setdefault(resource, _Slot()).taken_by(run) as runner:
-        ((_, trace),) = runner.run([_unpack(payload)])
-    return trace.to_json()
+        return [trace.to_json() for _, trace in runner.run([_unpack(payload)])]
 
 
 def failure(resource: str, run: str, payload: str) -> tuple[str, bytes]:

@@ -16,7 +16,7 @@ from ...files import StrPath, folder_path
 from ...lang.python import reference_modules
 from ...locations import without_folders
 from ...run.bench import baseline_solution, check_before_running, checked_settings, with_settings
-from ...run.job import Job
+from ...run.job import Job, worth_sampling
 from ...run.runner import open_runner
 from ...spec.inputs import InputFile, input_files
 from ...spec.problem import Problem, problem_warnings
@@ -146,15 +146,18 @@ def _plan_jobs(
     matches: Sequence[Match], settings: Settings, baseline: str | None, only_small: bool, board: Leaderboard
 ) -> list[Job]:
     """A solution's jobs follow one another, so that they can share a worker. `board` gets a standing for each."""
-    jobs, left_out, without_ranks = [], 0, settings.model_copy(update={"ranks": "turns"})
+    jobs, without_ranks = [], settings.model_copy(update={"ranks": "turns"})
+    large_count = sampled_count = 0
     for item, group in groupby(matches, key=lambda match: match.item):
         own, path = list(group), item.paths[0]
         problem = own[0].problem
         chosen = list({workload.to_json(): workload for workload in problem.workloads}.values())
+        large, unestimated = list[Workload](), list[Standing]()
         if only_small and (small := [workload for workload in chosen if not workload.gpu_sized]):
-            left_out, chosen = left_out + len(chosen) - len(small), small
+            large, chosen = [workload for workload in chosen if workload.gpu_sized], small
+        large_count += len(large)
         for match in own:
-            standing = Standing(problem.name, match.solution.name, match.author, len(chosen))
+            standing = Standing(problem.name, match.solution.name, match.author, len(chosen), unestimated)
             board._standings[problem.name, match.solution.name] = standing
         board.notes += [f"{problem.name}: {note}" for note in problem_warnings(problem)]
         against = baseline_solution(baseline, problem, settings.check_only)
@@ -163,6 +166,8 @@ def _plan_jobs(
             check_before_running(replace(problem, workloads=[]), [])
             modules = {match.file: reference_modules(problem, [match.solution, against]) for match in own}
             runnable = list(_runnable(problem, chosen, path, board.faults))
+            samples = _samples(problem, [workload for workload, _ in runnable], large, path)
+            sampled_count += sum(map(len, samples))
             jobs += [
                 Job(
                     definition=problem.definition,
@@ -171,17 +176,30 @@ def _plan_jobs(
                     baseline=against,
                     settings=settings if problem.definition.mesh else without_ranks,
                     modules=modules[match.file],
-                    input_files=files,
+                    input_files=files + input_files(larger, problem.blob_roots),
+                    full_size=larger or None,
                 )
                 for match in own
-                for workload, files in runnable
+                for (workload, files), larger in zip(runnable, samples, strict=True)
             ]
-    if left_out:
-        board.notes.append(
-            f"Left out on a CPU: {plural(left_out, 'GPU-sized workload')}. To run everything, add --all."
-        )
+    for how, count in ("Only sampled", sampled_count), ("Left out", large_count - sampled_count):
+        if count:
+            board.notes.append(f"{how} on a CPU: {plural(count, 'GPU-sized workload')}. To run everything, add --all.")
     board.planned = len(jobs)
     return jobs
+
+
+def _samples(
+    problem: Problem, small: Sequence[Workload], large: Sequence[Workload], path: Path
+) -> list[list[Workload]]:
+    """For each small workload, the large ones that its job samples. The last of their dtypes takes them."""
+    samples: list[list[Workload]] = [[] for _ in small]
+    last = {repr((workload.dtypes, workload.backward)): at for at, workload in enumerate(small)}
+    whole = [] if problem.definition.mesh else [workload for workload, _ in _runnable(problem, large, path, [])]
+    for workload in worth_sampling(problem.definition, whole):
+        if (at := last.get(repr((workload.dtypes, workload.backward)))) is not None:
+            samples[at].append(workload)
+    return samples
 
 
 def _runnable(

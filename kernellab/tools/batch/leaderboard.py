@@ -12,7 +12,9 @@ from ...errors import BadInput, choices
 from ...hooks import Displayed
 from ...run.intervals import is_vague
 from ...run.results import Results
+from ...spec.estimate import Estimate
 from ...spec.trace import Status, Trace, identity_of, read_traces
+from ...views.grid import CLOSE
 
 Verdict = Literal["right", "failed", "unchecked", "unfinished"]
 
@@ -28,6 +30,9 @@ class Standing:
     solution: str
     author: str
     workloads: int
+    """Those that get a verdict. A GPU-sized one does if its sample fails."""
+    _unestimated: list["Standing"] = field(default_factory=list, repr=False)
+    """The problem's solutions that lack an estimate at full size. They all share this list."""
     statuses: Counter[Status] = field(default_factory=Counter)
     status: Status | None = None
     message: str = ""
@@ -42,6 +47,7 @@ class Standing:
     _log_times: float = 0.0
     _estimated: list[float] = field(default_factory=list)
     """The speed-ups by the estimate, of its workloads on a CPU."""
+    _at_full_size: list[float] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -57,6 +63,9 @@ class Standing:
 
     @property
     def estimated_speedup(self) -> float | None:
+        """At full size if all its rivals have one there, since small workloads show little but the launch."""
+        if self.speedup and self._at_full_size and not any(rival.speedup for rival in self._unestimated):
+            return statistics.geometric_mean(self._at_full_size)
         is_whole = self.speedup and len(self._estimated) == self.workloads
         return statistics.geometric_mean(self._estimated) if is_whole else None
 
@@ -85,10 +94,17 @@ class Standing:
             self.is_vague |= is_vague(timed.speedup_interval)
             self.cautions += bool(result.notes)
             estimate = result.estimate if result.environment.device == "cpu" else None
-            if estimate and estimate.latency_ms and estimate.baseline_latency_ms:
-                self._estimated.append(estimate.baseline_latency_ms / estimate.latency_ms)
+            self._estimated += _speedups([estimate] if estimate else [])
+            self._at_full_size += (larger := _speedups(trace.sampled or []))
+            if len(larger) < len(trace.sampled or []):
+                self._unestimated.append(self)
             self._log_speedups += math.log(timed.speedup_factor)
             self._log_times += math.log(max(timed.latency_ms, 1e-9))
+
+
+def _speedups(estimates: list[Estimate]) -> list[float]:
+    pairs = ((estimate.baseline_latency_ms, estimate.latency_ms) for estimate in estimates)
+    return [baseline / own for baseline, own in pairs if baseline and own]
 
 
 def _severity(status: Status | None) -> int:
@@ -108,12 +124,15 @@ class Author:
     best: list[Standing]
     baseline: str
     scores: Mapping[Standing, float]
+    is_estimated: bool
 
     def count(self, verdict: Verdict) -> int:
         return sum(standing.verdict == verdict for standing in self.best)
 
     @property
     def faster(self) -> int:
+        if self.is_estimated:
+            return sum(speedup > CLOSE for _, speedup in self._timed())
         return sum(speedup > 1 and not standing.is_tie for standing, speedup in self._timed())
 
     @property
@@ -129,11 +148,11 @@ class Author:
 
     @property
     def has_cautions(self) -> bool:
-        return any(standing.cautions for standing, _ in self._timed())
+        return not self.is_estimated and any(standing.cautions for standing, _ in self._timed())
 
     def _timed(self) -> list[tuple[Standing, float]]:
         return [
-            (standing, standing.speedup)
+            (standing, (self.is_estimated and standing.estimated_speedup) or standing.speedup)
             for standing in self.best
             if standing.speedup and self.baseline in standing.baselines
         ]
@@ -201,7 +220,10 @@ class Leaderboard(Displayed):
 
     def _add(self, trace: Trace) -> None:
         assert trace.evaluation is not None
-        self._standings[trace.definition, trace.solution].add(trace, self._check_only)
+        standing = self._standings[trace.definition, trace.solution]
+        if trace.job and trace.job.beside:
+            self.planned, standing.workloads = self.planned + 1, standing.workloads + 1
+        standing.add(trace, self._check_only)
         self._hardware[trace.evaluation.environment.hardware] = trace.evaluation.environment.device == "cpu"
         self._counted.add(identity_of(trace))
         self.done, self.latest = self.done + 1, trace
@@ -233,6 +255,6 @@ class Leaderboard(Displayed):
         best: dict[str, dict[str, Standing]] = defaultdict(dict)
         for standing in self._best_first():
             best[standing.author].setdefault(standing.problem, standing)
-        scores = self._scores()
-        authors = [Author(name, list(own.values()), self._baseline, scores) for name, own in best.items()]
+        scores, is_estimated = self._scores(), self._goes_by_estimates()
+        authors = [Author(name, list(own.values()), self._baseline, scores, is_estimated) for name, own in best.items()]
         return sorted(authors, key=lambda author: (author.rank, author.name))

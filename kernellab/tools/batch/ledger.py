@@ -19,7 +19,7 @@ from ...run.job import Job
 from ...spec.settings import OF_TIMING
 from ...spec.trace import Environment, JobStamp, Trace, Unfinished, _judged_lines, _with_offsets
 
-_OF_TIMING = {*OF_TIMING, "target", "check_only"}
+_OF_TIMING = {*OF_TIMING, "check_only"}
 # Stamps hold these even at their defaults, and must not change.
 _ALWAYS = {"rules", "budget", "timeout", "build_timeout"}
 # A trace has its own seed and hardware, and they are compared apart.
@@ -107,16 +107,19 @@ class Ledger:
         for key, (job, _) in self._jobs.items():
             self._keys[job.definition.name, job.solution.name, job.workload.uuid].append(key)
         self._current: dict[str, int] = {}
+        self._failed_samples: dict[str, int] = {}
+        """One is written before its job's own trace, so that no job counts as done without it."""
         self._earlier: list[tuple[int, _Names]] = []
         self.unrelated = 0
         self.other_hardware: set[str] = set()
         self.outdated = 0
 
     def resume(self, seed: int | None, retry: bool) -> Iterator[Trace]:
-        """The traces that still hold, one for each job that is done."""
-        hardware, best = {environment.hardware for environment in self._environments}, dict[str, tuple[bool, int]]()
+        """The traces that still hold, of each job that is done."""
+        hardware = {environment.hardware for environment in self._environments}
+        best, failed = dict[str, tuple[bool, int, int]](), dict[str, int]()
         for offset, trace in self._file.read():
-            names = trace.definition, trace.solution, trace.workload.uuid
+            names = trace.definition, trace.solution, (trace.job and trace.job.beside) or trace.workload.uuid
             assert trace.evaluation is not None
             if not trace.job or names not in self._keys or trace.evaluation.environment.hardware not in hardware:
                 self.unrelated += 1
@@ -124,28 +127,41 @@ class Ledger:
                     self.other_hardware.add(trace.evaluation.environment.hardware)
                 continue
             self._earlier.append((offset, names))
-            if self._holds(trace) and seed in (None, trace.evaluation.seed) and (trace.passed or not retry):
-                rank = trace.job.timed is not None, offset
-                best[trace.job.checked] = max(rank, best.get(trace.job.checked, rank))
-        self._current = {key: offset for key, (_, offset) in best.items()}
+            key = trace.job.checked
+            if trace.job.beside:
+                failed[key] = offset
+                continue
+            sample = failed.pop(key, -1)
+            has_passed = trace.passed and sample < 0
+            if self._holds(trace) and seed in (None, trace.evaluation.seed) and (has_passed or not retry):
+                rank = trace.job.timed is not None, offset, sample
+                best[key] = max(rank, best.get(key, rank))
+        self._current = {key: offset for key, (_, offset, _) in best.items()}
+        self._failed_samples = {key: sample for key, (_, _, sample) in best.items() if sample >= 0}
         self.outdated = len({names for _, names in self._earlier if not self._is_done(names)})
-        offsets = set(self._current.values())
+        offsets = self._offsets()
         yield from (trace for offset, trace in self._file.read() if offset in offsets)
 
     def remaining(self) -> Iterator[Job]:
         return (job for key, (job, _) in self._jobs.items() if key not in self._current)
 
     def record(self, job: Job, trace: Trace) -> Trace:
-        stamp = stamp_of(job)
-        done, planned = len(self._current) + 1, len(self._jobs)
+        stamp, is_sample = stamp_of(job), job.is_failed_sample(trace)
+        done = len(self._current) + len(self._failed_samples) + 1
+        planned = len(self._jobs) + len(self._failed_samples) + is_sample
         unfinished = Unfinished(done=done, planned=planned) if done < planned else None
+        if is_sample:
+            stamp = stamp.model_copy(update={"beside": job.workload.uuid})
         trace = trace.model_copy(update={"job": stamp, "unfinished": unfinished})
-        self._current[stamp.checked] = self._file.append(trace)
+        (self._failed_samples if is_sample else self._current)[stamp.checked] = self._file.append(trace)
         return trace
 
     def close(self) -> None:
         superseded = {offset for offset, names in self._earlier if self._is_done(names)}
-        self._file.close_without(superseded - set(self._current.values()))
+        self._file.close_without(superseded - self._offsets())
+
+    def _offsets(self) -> set[int]:
+        return {*self._current.values(), *self._failed_samples.values()}
 
     def _is_done(self, names: _Names) -> bool:
         return all(key in self._current for key in self._keys[names])

@@ -53,8 +53,9 @@ class Payload:
             content = source["content"].encode(errors="surrogatepass")
             source["content"] = hashlib.sha256(content).hexdigest()
             files[source["content"]] = content
-        data["input_files"], inputs = [], data["workload"]["inputs"]
-        for name, source in list(inputs.items()):
+        data["input_files"] = []
+        every = [workload["inputs"] for workload in [data["workload"], *(data["full_size"] or ())]]
+        for inputs, name, source in [(own, *item) for own in every for item in own.items()]:
             if source["type"] == "safetensors" and name not in job.definition.inputs:
                 del inputs[name]
             elif source["type"] == "safetensors":
@@ -151,7 +152,8 @@ class ClusterRunner:
     def run(self, jobs: Iterable[Job]) -> Generator[tuple[Job, Trace], None, None]:
         with closing(self._answers(dask_worker.evaluate, jobs)) as answers:
             for job, answer in answers:
-                yield job, answer if isinstance(answer, Trace) else _received(answer, job)
+                traces = [answer] if isinstance(answer, Trace) else [_received(line, job) for line in answer]
+                yield from ((job, trace) for trace in traces)
 
     def failure(self, job: Job) -> Failure:
         ((_, answer),) = self._answers(dask_worker.failure, [job])
@@ -265,7 +267,9 @@ def _verdict(job: Job, placement: Placement, status: Status, message: str) -> Tr
 def _received(answer: str, job: Job) -> Trace:
     """The other machine knows stored inputs only by their hashes."""
     trace = Trace.parse(json.loads(answer), "a Dask worker's answer")
-    return shareable(trace.model_copy(update={"workload": job.workload}))
+    sampled = (workload for workload in job.full_size or () if workload.uuid == trace.workload.uuid)
+    workload = next(sampled) if job.is_failed_sample(trace) else job.workload
+    return shareable(trace.model_copy(update={"workload": workload}))
 
 
 def _answer_of(attempt: _Running) -> Any:

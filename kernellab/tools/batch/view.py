@@ -29,6 +29,7 @@ from ...views.show import VIEWS, Throttle, View
 from .leaderboard import Leaderboard, Standing
 
 _MOST_NAMED, _MOST_REASONS, _ROWS_IN_A_NOTEBOOK = 10, 10, 100
+_ESTIMATED = "estimated on the GPU"
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><title>kernellab leaderboard</title>"""
 _STYLE = "font-family:system-ui,sans-serif;max-width:72em;margin:2em auto;padding:0 1em"
@@ -121,12 +122,14 @@ def _authors(board: Leaderboard, most: int | None) -> Table:
         counts = [failed, len(author.best) - right - failed, board._problems - len(author.best)]
         cells = [str(place) if right else "", author.name, f"{right} of {board._problems}", *map(str, counts)]
         if is_timed:
-            speedup = _marked(factor(author.speedup), author.has_cautions) if author.speedup else ""
+            speedup = (
+                _marked(factor(author.speedup, author.is_estimated), author.has_cautions) if author.speedup else ""
+            )
             cells += [str(author.faster), speedup]
         rows.append(list(map(Words, cells)))
     header = ["#", "author", "problems right", "failed", "unchecked", "missing"]
     if is_timed:
-        header += ["faster", _speedup_heading(board)]
+        header += ["faster", _ESTIMATED if board._goes_by_estimates() else _speedup_heading(board)]
     return Table(header, rows, numbers_from=2)
 
 
@@ -145,7 +148,7 @@ def _solutions(board: Leaderboard, standings: Sequence[Standing]) -> Table:
     if is_timed:
         header.append(_speedup_heading(board))
     if has_estimates:
-        header.append("estimated on the GPU")
+        header.append(_ESTIMATED)
     return Table(header, rows, numbers_from=3)
 
 

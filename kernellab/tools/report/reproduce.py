@@ -4,7 +4,7 @@ import contextlib
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import BadInput, KernelLabError, plural
@@ -33,11 +33,26 @@ class Rerun:
     """Why it could not be run."""
 
     def pairs(self) -> list[tuple[Entry, Entry | None]]:
-        now = {(entry.kernel, entry.workload.uuid): entry for entry in Grid(self.results).entries}
-        return [(then, now.get((then.kernel, then.workload.uuid))) for then in Grid(self.record.results()).entries]
+        """A sample counts if it has failed, then or now. One that finds nothing may leave no entry."""
+        then, now = (
+            {(entry.kernel, entry.workload.uuid): entry for entry in Grid(results).entries}
+            for results in (self.record.results(), self.results)
+        )
+        sampled = {workload.uuid for workload in self.record.left_out}
+        unfinished = {entry.kernel for entry in now.values() if not entry.passed}
+        for place, entry in (then | now).items():
+            if entry.workload.uuid in sampled and entry.has_failed:
+                then.setdefault(place, replace(entry, is_only_sampled=True))
+                if now and entry.kernel not in unfinished and not self.results.interrupted:
+                    now.setdefault(place, replace(entry, is_only_sampled=True))
+        return [(entry, now.get(place)) for place, entry in then.items()]
 
     def changes(self) -> list[tuple[Entry, Entry]]:
-        return [(then, now) for then, now in self.pairs() if now and now.evaluation.status != then.evaluation.status]
+        return [(then, now) for then, now in self.pairs() if now and _status(now) != _status(then)]
+
+
+def _status(entry: Entry) -> str:
+    return "only sampled" if entry.is_only_sampled else entry.evaluation.status
 
 
 @dataclass(frozen=True)
@@ -67,10 +82,12 @@ class Reproducer:
                 write_text(folder / module.path, module.content)
             files = {file.path: str(self._input(file, folder)) for file in record.input_files}
             workloads = {trace.workload.uuid: _with_files(trace.workload, files) for trace in record.traces}
-            settings |= {"all_workloads": self.all_workloads or was_on_cpu, "progress": self.progress}
+            has_run_all = was_on_cpu and recipe.settings.all_workloads
+            settings |= {"all_workloads": self.all_workloads or has_run_all, "progress": self.progress}
             whole = Results(notes=["The run in the report was interrupted."] if record.interrupted else [])
             for uuids, solutions in _by_workloads(record, recipe).items():
-                problem = Problem(recipe.definition, [workloads[uuid] for uuid in uuids])
+                larger = [workload for workload in record.left_out if workload.uuid not in uuids]
+                problem = Problem(recipe.definition, [*(workloads[uuid] for uuid in uuids), *larger])
                 baseline = Kernel(recipe.baseline, problem) if recipe.baseline else None
                 with _importing_from(folder):
                     part = bench(*(Kernel(solution, problem) for solution in solutions), baseline=baseline, **settings)
@@ -132,13 +149,14 @@ def rerun_page(rerun: Rerun, number: int) -> Iterator[Block]:
     yield Line(title, Words(f"(seed {rerun.record.recipe.settings.seed})" if rerun.record.recipe else ""))
     rows = []
     for then, now in rerun.pairs():
-        verdict: str = now.evaluation.status if now else "not run"
-        if now and now.evaluation.status != then.evaluation.status:
+        verdict = _status(now) if now else "not run"
+        if now and _status(now) != _status(then):
             verdict += " (changed)"
-        rows.append([then.label, then.kernel, then.evaluation.status, verdict, *map(_speedup, (then, now))])
+        rows.append([then.label, then.kernel, _status(then), verdict, *map(_speedup, (then, now))])
     header = ["workload", "kernel", "verdict then", "verdict now", "speed-up then", "speed-up now"]
     yield Table(header, [list(map(Words, row)) for row in rows], numbers_from=4)
-    for then, now in [change for change in rerun.changes() if change[1].message][:_MAX_REASONS]:
+    explained = [(then, now) for then, now in rerun.changes() if now.message and not now.is_only_sampled]
+    for then, now in explained[:_MAX_REASONS]:
         yield Listing(Words(f"{then.kernel} on {then.label}: {now.evaluation.status}"), now.message)
     yield from map(note, rerun.results.notes)
 

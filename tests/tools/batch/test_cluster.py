@@ -97,6 +97,23 @@ def test_verdicts_stream_back_name_their_hardware_and_a_failure_can_be_fetched(c
     assert torch.equal(failure.got["out"], failure.inputs["x"]) and len(failure.expected["out"]) == 9
 
 
+def test_a_datasets_samples_are_made_on_the_cluster_with_their_stored_inputs(cluster):
+    stored = {"x": {"type": "safetensors", "path": "x.safetensors", "tensor_key": "x"}}
+    large = {"uuid": "large", "axes": {"N": 1000}, "inputs": stored, "gpu_sized": True}
+    save_file(
+        {"x": torch.ones(1000)},
+        write_problem(Path("set/add"), [{"uuid": "a", "axes": {"N": 8}}, large]) / "x.safetensors",
+    )
+    Path("mine").mkdir()
+    Path("mine/add.py").write_text("def run(x, y): return x[:8] + y")
+    board = kl.bench_dataset("set", "mine", on=cluster.address, progress=lambda _: None, **QUICK)
+    failed, passed = board.results().traces
+    assert passed.passed and not board and failed.workload.inputs["x"].path.endswith("x.safetensors")
+    assert "must match" in failed.evaluation.message
+    here = kl.bench(kl.load_kernel("mine/add.py", kl.load_problem("set/add")), **QUICK)
+    assert statuses(here) == ["PASSED", "RUNTIME_ERROR"] and main(["reproduce", str(kl.write_report(here))]) == 0
+
+
 def test_a_sweep_comes_back_as_it_is_here(cluster):
     tuned = kernel("BY = 1\ndef run(x, y): return x + BY * y", problem(axes="N=8"))
     here, there = (kl.bench(tuned, tune="BY=1,2", seed=1, on=on, **QUICK) for on in (None, cluster.client))

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import ROOT, definition_data, is_alive, wait_for, write_problem
+from support import ROOT, cuda_add, definition_data, is_alive, wait_for, write_problem
 from support import write_files as write
 
 import kernellab as kl
@@ -206,7 +206,7 @@ def test_one_bad_file_or_kernel_does_not_stop_the_rest_and_the_leaderboard_says_
     out, err = capfd.readouterr()
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert lines[0] == "✗ 1 of 5 solutions is right. 2 failed. 1 unchecked. 1 unfinished. 3 files could not be run."
-    assert "# author problems right failed unchecked missing faster CPU speed-up" in lines
+    assert "# author problems right failed unchecked missing faster estimated on the GPU" in lines
     assert any(line.startswith("1 bob 1 of 5 1 1 2 ") for line in lines) and "alice 0 of 5 1 1 3 0" in lines
     assert {"alice ✗ wrong values 1 of 2", "q alice ? unfinished 1 of 2", "r bob ? invalid reference 0 of 1"} < {*lines}
     for wanted in ("set/broken/definition.json, line 1", "bob/cut.json, line 1", "line 2: gone: no such file"):
@@ -263,7 +263,7 @@ def test_flashinfers_layout_ranks_an_authors_best_solution():
     board = run(solutions="set", samples=3)
     speedups = {record["solution"]: record["speedup"] for record in board.records()}
     ann, al = board._authors()
-    assert board.passed and (ann.name, al.name) == ("ann", "al") and ann.speedup == pytest.approx(speedups["quick"])
+    assert board.passed and (ann.name, al.name) == ("ann", "al") and ann.speedup == pytest.approx(1)
     (trace,) = board.results("q").traces
     assert speedups["other"] == pytest.approx(trace.evaluation.performance.speedup_factor)
 
@@ -401,12 +401,64 @@ def test_bad_input_is_status_2(line, wanted, capfd):
     assert Path("mine/p.py").read_text() == RIGHT
 
 
-def test_a_gpus_sizes_are_left_out_on_a_cpu_unless_asked_for():
-    problem("p", [TWO[0], TWO[1] | {"gpu_sized": True}])
+def test_a_gpus_sizes_are_only_sampled_on_a_cpu_unless_asked_for():
+    problem("p", [*TWO, {"uuid": "c", "axes": {"N": 10}, "gpu_sized": True}])
     write({"mine/p.py": RIGHT})
-    assert "Left out on a CPU: 1 GPU-sized workload" in repr(run(check_only=True))
+    board = run(check_only=True)
+    assert "Only sampled on a CPU: 1 GPU-sized workload" in repr(board) and board.results().passed and board.done == 2
     board = run(check_only=True, all_workloads=True)
-    assert (board.passed, board.reused, board.done) == (True, 1, 2)
+    assert (board.passed, board.reused, board.done, len(jobs_in_file())) == (True, 1, 3, 3)
+
+
+WIDE = [*TWO, {"uuid": "wide", "axes": {"N": 5 << 30}, "gpu_sized": True}]
+
+
+def test_offsets_that_wrap_at_full_size_fail_a_solution_in_this_run_and_when_it_is_resumed():
+    problem("p", WIDE)
+    write({"mine/p/narrow.cu": cuda_add("int"), "mine/p/wide.cu": cuda_add("size_t")})
+    for options, reused in ({}, 0), ({}, 5), ({"retry": True}, 3):
+        board = run(check_only=True, **options)
+        assert [(row["verdict"], row["passed"], row["workloads"]) for row in board.records()] == [
+            ("failed", 2, 3),
+            ("right", 2, 2),
+        ]
+        assert (board.planned, board.done, board.reused, len(jobs_in_file())) == (5, 5, reused, 5)
+        assert "N=5368709120: Out-of-bounds" in repr(board)
+        for results in board.results(), kl.Results.load(OUT):
+            assert [trace.workload.uuid for trace in results.traces if not trace.passed] == ["wide"]
+            assert not results.interrupted
+    write({"mine/p/narrow.cu": cuda_add("long")})
+    assert run(check_only=True).passed and kl.Results.load(OUT).passed and len(jobs_in_file()) == 4
+
+
+def test_a_run_that_is_killed_after_a_failed_sample_does_its_job_again():
+    problem("p", WIDE)
+    write({"mine/p.cu": cuda_add("int")})
+    run(check_only=True)
+    OUT.write_text("".join(OUT.read_text().splitlines(keepends=True)[:-1]))
+    assert kl.Results.load(OUT).interrupted
+    board = run(check_only=True)
+    assert (board.passed, board.reused) == (False, 1) and [job[2] for job in jobs_in_file()] == ["a", "b", "wide"]
+
+
+def test_solutions_are_ranked_at_full_size_unless_one_has_no_estimate_there():
+    def estimates():
+        board = run()
+        return [round(row["estimate_speedup"], 1) for row in board.records()], repr(board)
+
+    problem("p", WIDE)
+    write({"mine/p/plain.cu": cuda_add("size_t"), "mine/p/tiny.cu": cuda_add("size_t", block=8)})
+    (plain, tiny), page = estimates()
+    assert plain > 4 * tiny and "CPU speed-up" not in page.partition("\nproblem ")[0]
+    write({"mine/p/unknown.py": "def run(x, y): return x + y if len(x) < 10 else x"})
+    (plain, tiny, _), _ = estimates()
+    assert plain < 2 * tiny
+
+
+def test_a_check_for_another_target_is_another_job():
+    problem("p")
+    write({"mine/p.py": RIGHT})
+    assert [run(check_only=True, target=target).reused for target in ("h100", "h100", "t4")] == [0, 1, 0]
 
 
 def test_a_job_runs_from_its_json_alone():

@@ -45,6 +45,25 @@ def test_without_a_gpu_the_estimates_of_the_workloads_that_ran_are_compared(repr
     assert status == 0 and out.count("0.50× (H100 estimate)") == 2 and "could not be compared" not in out, out
 
 
+@pytest.mark.parametrize("check_only", [False, True])
+def test_gpu_sized_workloads_are_sampled_again(reproduce, monkeypatch, check_only):
+    fickle = kernel("import os\ndef run(x, y): return x[: len(x) if len(x) < 999 else int(os.environ['CUT'])] + y")
+
+    def report(cut):
+        monkeypatch.setenv("CUT", str(cut))
+        return kl.write_report(
+            kl.bench(fickle, full_size=f"N={10**7}", device="cpu", check_only=check_only), f"{cut}.html"
+        )
+
+    right, wrong = report(10**7), report(5)
+    assert reproduce(wrong)[0] == 0
+    status, out = reproduce(right)
+    assert status == 1 and "only sampled" in out and "RUNTIME_ERROR (changed)" in out and "must match" in out
+    monkeypatch.setenv("CUT", str(10**7))
+    status, out = reproduce(wrong)
+    assert status == 1 and "only sampled (changed)" in out
+
+
 def test_an_input_beyond_the_limit_is_found_by_its_hash(reproduce, monkeypatch):
     Path("data").mkdir()
     save_file({"x": torch.ones(100)}, "data/x.safetensors")
