@@ -66,7 +66,8 @@ def test_random_patterns(style, rows, columns, dtype, store):
                 move[(1,)](*arguments)
             expected[SIZE : 2 * SIZE] = memory
         elif store:
-            move[(1,)](*arguments)
+            seen = observed(lambda: move[(1,)](*arguments))  # noqa: B023
+            assert not seen.findings or offsets[mask].unique().numel() < mask.sum(), arguments[2:]
             for offset, value in zip(offsets[mask].tolist(), tile[mask].tolist(), strict=True):
                 expected[SIZE + offset] = value
         else:
@@ -113,7 +114,9 @@ def test_offsets_wrap_at_32_bits_as_on_a_gpu():
 @triton.jit
 def rotate(source, target):
     i = tl.arange(0, 256)
-    tl.store(target + (i + 100) % 256, tl.load(source + i))
+    value = tl.load(source + i)
+    tl.debug_barrier()
+    tl.store(target + (i + 100) % 256, value)
 
 
 @triton.jit
@@ -127,7 +130,9 @@ def exchange(one, other):
 @triton.jit
 def copy(source, target):
     i = tl.arange(0, 256)
-    tl.store(target + i, tl.load(source + i) + 0.0)
+    value = tl.load(source + i) + 0.0
+    tl.debug_barrier()
+    tl.store(target + i, value)
 
 
 def test_a_load_is_complete_before_a_later_store():

@@ -1,5 +1,7 @@
 """Triton's PTX on the engine: for what C cannot say, and as a second opinion on both."""
 
+import weakref
+
 import pytest
 import torch
 import triton
@@ -11,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernellab as kl
 from kernellab.device import cpu_device
+from kernellab.emulate.ptx.launch import Prepared
 from kernellab.emulate.triton import launch
 from kernellab.errors import KernelFault
 
@@ -169,3 +172,22 @@ def test_the_c_and_the_ptx_agree(function, programs, dtype, target, monkeypatch)
         cpu_device().aim_at(None)
     assert seen.accesses and not seen.findings and by_c.any()
     torch.testing.assert_close(by_ptx, by_c, rtol=1e-5, atol=1e-4)
+
+
+def test_scratch_memory_lives_until_its_launch_has_run(monkeypatch):
+    given, alive, real = [], [], Prepared.run
+
+    def allocate(size, *_):
+        given.append(weakref.ref(memory := torch.empty(size, dtype=torch.int8)))
+        return memory
+
+    def run(*args, **kwargs):
+        alive.append(given[-1]() is not None)
+        return real(*args, **kwargs)
+
+    triton.set_allocator(allocate)
+    monkeypatch.setattr(launch.Launcher, "needs_engine", True)
+    monkeypatch.setattr(Prepared, "run", run)
+    a, b = (TensorDescriptor.from_tensor(each, [64, 64]) for each in torch.randn(2, SIDE, SIDE).half())
+    observed(lambda: described[(2,)](a, b, torch.zeros(SIDE, SIDE), SIDE))
+    assert alive and all(alive)

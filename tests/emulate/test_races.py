@@ -154,6 +154,42 @@ def test_a_scatter_with_a_shared_place_updates_once_and_prints_once(capfd):
     assert capfd.readouterr().out.count("printed") == 1
 
 
+def _in_place():
+    @triton.jit
+    def in_place(data, other, starts, places, count, HOW: tl.constexpr):
+        j = tl.arange(0, 1024)
+        if HOW == "scattered":
+            own = data + tl.load(places + tl.program_id(0) * 1024 + j)
+        else:
+            own = data + tl.load(starts + tl.program_id(0)) + j * (2 if HOW == "strided" else 1)
+        value = tl.load(own, j < count + (HOW == "loads more")) + 1
+        if HOW == "aliased":
+            value += tl.load(other + 1000 * tl.program_id(0) + j, j < count)
+        if HOW != "some store" or tl.program_id(0) == 0:
+            tl.store(own, value, j < count)
+
+    return in_place
+
+
+@pytest.mark.parametrize("how", ["rows", "strided", "scattered", "some store"])
+def test_an_update_in_place_races_on_one_shared_element_and_is_made_once(how):
+    step = 2 if how == "strided" else 1
+    for overlap in (0, 1, 0):
+        starts = torch.tensor([0, (1000 - overlap) * step, 5000], dtype=torch.int32)
+        places, data, kernel = (starts[:, None] + torch.arange(1024)).flip(0), ints(8000), _in_place()
+        seen = observed(lambda: kernel[(3,)](data, ints(1), starts, places, 1000, how))  # noqa: B023
+        assert len(seen.findings) == overlap and len(seen.traffic) == 1
+        assert data[0] == 1 and data[5000] == (how != "some store")
+        assert all(f"Race at data[{999 * step}]" in finding.message for finding in seen.findings)
+
+
+def test_an_update_in_place_that_loads_other_elements_too_races_on_those():
+    starts, data = torch.tensor([0, 1000, 2000], dtype=torch.int32), ints(5000)
+    assert races(lambda: _in_place()[(3,)](data, ints(1), starts, starts, 1000, "loads more"))
+    assert races(lambda: _in_place()[(3,)](data, data[500:], starts, starts, 1000, "aliased"))
+    assert not races(lambda: _in_place()[(3,)](data, data.clone(), starts, starts, 1000, "aliased"))
+
+
 @triton.jit
 def reads_its_neighbour(x, y):
     program = tl.program_id(0)

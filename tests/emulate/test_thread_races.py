@@ -96,6 +96,20 @@ def test_the_unused_copies_of_a_small_tile_are_no_race(size, extra):
     assert not accumulate(size, extra)
 
 
+@triton.jit
+def scales(x, out, N: tl.constexpr):
+    j = tl.program_id(0) * N + tl.arange(0, N)
+    value = tl.load(x + j)
+    tl.store(x + j, 2 * value)
+    tl.store(out + j, value)
+
+
+def test_a_plain_update_in_place_needs_no_replay(monkeypatch):
+    monkeypatch.setattr(engine_launch, "engine", None)
+    x, out = torch.ones(2, 4 * N)
+    assert not messages(lambda: scales[(4,)](x, out, N)) and x.eq(2).all() and out.eq(1).all()
+
+
 def test_a_replay_prints_nothing(capfd):
     assert not accumulate(1, "print") and capfd.readouterr().out.count("printed") == 4
 

@@ -59,6 +59,8 @@ class Launch:
     """How many of its blocks the GPU holds at once."""
     cluster: Triple | None = None
     is_cooperative: bool = False
+    scratch: object = None
+    """Memory that is only this launch's, and lives as long as it does."""
 
 
 class Module:

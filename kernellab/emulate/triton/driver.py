@@ -90,7 +90,7 @@ class CpuBackend(CUDABackend):
         metadata.setdefault("needs_allocator", False)
         with suppress(NotLowered):
             if is_triton:
-                lowered = lower(generic_form(module))
+                lowered = lower(generic_form(module), metadata["num_warps"] * WARP)
                 sites = [{**site, "text": linecache.getline(site["file"], site["line"])} for site in lowered.sites]
                 metadata.update(sites=sites, uses=lowered.uses, may_wait=lowered.may_wait, c_source=lowered.source)
                 metadata["makes_pointers"] = lowered.makes_pointers

@@ -21,15 +21,15 @@ from ...tensors import byte_range
 from .. import gpu
 from .arguments import Given, leaves, tensor_of, without_descriptors
 from .build import NativeKernel, build, runtime
-from .threads import Region, Suspects, ThreadCheck
+from .threads import Region, Saved, Suspects, ThreadCheck
 from .values import Use
 
 if TYPE_CHECKING:
     from .on_engine import TargetKernel
 
 # As in program.h and launch.c.
-_FAILED, _NO_MEMORY, _NO_MEMORY_TO_WATCH = 1, 2, 3
-_WATCHES, _REVERSED, _MAY_WAIT = 1, 2, 4
+_FAILED, _NO_MEMORY, _NO_MEMORY_TO_WATCH, _UPDATED_TWICE = 1, 2, 3, 4
+_WATCHES, _REVERSED, _MAY_WAIT, _IS_REPEATED = 1, 2, 4, 8
 _WHOLE, _REAL = struct.Struct("Qqhhi8x"), struct.Struct("d24x")
 _Revisits = c_int64 * 64
 _NO_REVISITS = bytes(_Revisits())
@@ -55,6 +55,7 @@ class Launcher:
     def __init__(self, observer: Callable[[], Observer], source: Any, metadata: Any) -> None:
         self._observer, self._function, self._metadata = observer, source.fn, metadata
         self._signature = tuple(source.signature.items())
+        self._has_updated_twice = False
         self._threads = ThreadCheck(source.fn.__name__)
         self._compiled, self._failure = build(source, metadata, gpu.target(), not observer().sampling)
         if self._compiled and self.needs_engine:
@@ -107,7 +108,7 @@ class Launcher:
         def touched() -> list[torch.UntypedStorage]:
             return gpu.storages_of([tensor for _, tensor in arguments]) + [storage for storage, _, _ in others]
 
-        run = functools.partial(self._run, kernel, (x, y, z), packed, arguments)
+        run = functools.partial(self._run, kernel, (x, y, z), packed, arguments, regions)
         gpu.launch(lambda: self._checking_threads(run, (x, y, z), given, regions), touched)
 
     def _launch_on_engine(self, grid: Triple, given: Given) -> None:
@@ -132,15 +133,27 @@ class Launcher:
         integers = tuple(value for _, _, value in given if isinstance(value, int))
         self._threads.run(run, lambda: self._on_engine.prepared(grid, given), observer, (sizes, integers), regions)
 
-    def _run(self, kernel: NativeKernel, grid: Triple, packed: bytes, values: list[tuple[str, Any]]) -> Suspects:
-        observer, report = self._observer(), _Report()
+    def _run(
+        self, kernel: NativeKernel, grid: Triple, packed: bytes, values: list[tuple[str, Any]], regions: list[Region]
+    ) -> Suspects:
+        observer = self._observer()
         options = _WATCHES if observer.is_checking else 0
         options |= (_REVERSED if observer.is_reversed else 0) | (_MAY_WAIT if self._metadata.may_wait else 0)
-        outcome = runtime().kl_launch(
-            *(*kernel.loaded, packed, len(packed) // _WHOLE.size, *grid),
-            *(parallel_address(), gpu.threads(), options, ctypes.byref(report)),
-        )
+
+        def launch(report: _Report) -> Any:
+            repeated = _IS_REPEATED if self._has_updated_twice else 0
+            return runtime().kl_launch(
+                *(*kernel.loaded, packed, len(packed) // _WHOLE.size, *grid),
+                *(parallel_address(), gpu.threads(), options | repeated, ctypes.byref(report)),
+            )
+
+        outcome = launch(report := _Report())
         observer.note_traffic(report.loaded, report.stored)
+        if outcome == _UPDATED_TWICE:  # once more, to learn by whom. Its later launches are watched closely at once
+            self._has_updated_twice = True
+            results = Saved([region for region in regions if region.uses & Use.WRITES])
+            launch(report := _Report())
+            results.restore()
         if report.racing_site >= 0:
             observer.note([self._race(report, values, grid)])
         if outcome == _NO_MEMORY:

@@ -382,8 +382,8 @@ class Lowered:
     """Whether it has pointers that were made from integers, and so may rightly leave its arguments."""
 
 
-def lower(ttir: str) -> Lowered:
-    context = Context(Module(ttir), _HANDLERS, Fusion().should_keep)
+def lower(ttir: str, threads: int) -> Lowered:
+    context = Context(Module(ttir), _HANDLERS, Fusion().should_keep, threads)
     code, kernel = context.code, context.module.kernel
     arguments = []
     for number, ref in enumerate(kernel.regions[0][0].arguments):
@@ -406,10 +406,12 @@ def lower(ttir: str) -> Lowered:
 
 
 def _uses(context: Context, root: str) -> tuple[int, int, int]:
-    uses = sizes = 0
+    uses = sizes = count = 0
     for its_root, use, size in context.uses:
         if its_root == root or not its_root.isdecimal():
-            uses, sizes = uses | int(use), sizes | size
+            uses, sizes, count = uses | int(use), sizes | size, count + 1
+    if root in context.in_place and count == 2:
+        uses |= Use.IN_PLACE.value
     return uses, sizes, context.peeks_end.get(root, 0)
 
 

@@ -61,7 +61,9 @@ class TargetKernel:
         memory = with_reachable(memory_of(name, tensor) for name, tensor in tensors.items())
         resident = self._binary.usage.residency(target, shape).blocks * target.multiprocessors
         cluster = (metadata.num_ctas, 1, 1) if metadata.num_ctas > 1 else None
-        return Launch(shape, list(self._packed(arguments)), memory, resident, cluster, metadata.launch_cooperative_grid)
+        return Launch(
+            shape, list(self._packed(arguments)), memory, resident, cluster, metadata.launch_cooperative_grid, scratch
+        )
 
     def _packed(self, arguments: Given) -> Iterator[bytes]:
         maps = list(getattr(self._metadata, "tensordesc_meta", None) or ())

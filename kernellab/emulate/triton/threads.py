@@ -81,10 +81,12 @@ class ThreadCheck:
                 alike.pop(scalars, None)  # its memory is spent, so the next one is replayed
             return
         changed = [region for region in _aliased(regions) if region.uses & (Use.WRITES | Use.UPDATES)]
-        before = _Saved([region for region in changed if region.uses != Use.WRITES])
+        # A plain update in place hardly ever needs a replay, and then its results will do as inputs.
+        is_plain = all(region.uses == Use.WRITES or region.uses & Use.IN_PLACE for region in changed)
+        before = Saved([region for region in changed if region.uses != Use.WRITES and not is_plain])
         suspects = launch()
         if suspects.programs:
-            after = _Saved(changed)
+            after = Saved(changed)
             try:
                 with observer.building():
                     race = self._replay(prepare(), suspects, (after, before), observer)
@@ -98,7 +100,7 @@ class ThreadCheck:
         alike[scalars] = set(suspects.programs)
 
     def _replay(
-        self, prepared: "Prepared", suspects: Suspects, memory: tuple["_Saved", "_Saved"], observer: Observer
+        self, prepared: "Prepared", suspects: Suspects, memory: tuple["Saved", "Saved"], observer: Observer
     ) -> Finding | None:
         changed, total = memory[0].regions, math.prod(prepared.clusters)
         affordable = _MOST_TRAFFIC * total // max(suspects.traffic, 1)
@@ -119,7 +121,7 @@ class ThreadCheck:
             observer.depends_on_warps.add(self._name)
         if not races:
             return None
-        results, backwards = _Saved(changed), replay(True)
+        results, backwards = Saved(changed), replay(True)
         endings = [[report.events[-1].kind for report in reports] for reports in (forwards, backwards)]
         has_finished = set(endings[0] + endings[1]) == {"traffic"}
         if has_finished and (finding := _early_release(races, list(_races(backwards)))):
@@ -151,14 +153,15 @@ def _early_release(forwards: Sequence[_Race], backwards: Sequence[_Race]) -> Fin
 def _aliased(regions: Sequence[Region]) -> Iterator[Region]:
     """Each, with the uses of all that overlap it."""
     for region in regions:
-        uses = 0
+        uses = region.uses
         for other in regions:
-            uses |= other.uses if other.begin < region.end and region.begin < other.end else 0
-        if region.uses and uses:
+            if other is not region and other.uses and other.begin < region.end and region.begin < other.end:
+                uses = (uses | other.uses) & ~Use.IN_PLACE.value
+        if region.uses and region.begin < region.end:
             yield region._replace(uses=uses)
 
 
-class _Saved:
+class Saved:
     """A copy that torch knows nothing of, so that it is not counted as the kernel's work."""
 
     def __init__(self, regions: Sequence[Region]) -> None:

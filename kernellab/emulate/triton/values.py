@@ -361,6 +361,7 @@ class Use(IntFlag):
     SIGNALS = 4
     READS = 8
     PEEKS = 16
+    IN_PLACE = 32
 
 
 class Site(TypedDict):
@@ -377,6 +378,8 @@ class Context:
     handlers: dict[str, Handler]
     should_keep: Callable[[Ref, Value], bool]
     """Whether a result goes into a buffer, and is not worked out again in each loop that reads it."""
+    threads: int
+    """Those of one program on a GPU. The C does not depend on them."""
     code: Code = field(default_factory=Code)
     values: dict[Ref, Value] = field(default_factory=dict)
     destinations: dict[Ref, str] = field(default_factory=dict)
@@ -386,6 +389,8 @@ class Context:
     """The body of `fetch_ahead`, which costly loops call so that memory is not idle while they compute."""
     uses: list[tuple[str, Use, int]] = field(default_factory=list)
     """For each access: its root, what it does, and the bytes of an element."""
+    in_place: set[str] = field(default_factory=set)
+    """The roots with a load and a store of the same elements, by the same threads."""
     peeks_end: dict[str, int] = field(default_factory=dict)
     """By root, the first site that loads the result of atomics such as a maximum, after the peeks that spare them."""
     may_wait: bool = False

@@ -38,11 +38,11 @@ struct Shadow {
     Stamp *stores = nullptr, *others = nullptr;
 
     // Pages that are never touched cost nothing.
-    void allocate(u64 first, u64 end, u32 granule) {
+    void allocate(u64 first, u64 end, u32 granule, bool is_sparse = false) {
         shift = __builtin_ctz(granule), begin = first >> shift, count = (end >> shift) - begin + 1;
         if (!(stores = (Stamp*)calloc(3 * count, sizeof(Stamp)))) throw std::bad_alloc();
         others = stores + count;
-        if (count > 1 << 19) madvise((void*)(u64(stores) & -4096), 3 * count * sizeof(Stamp), MADV_HUGEPAGE);
+        if (count > 1 << 19 && !is_sparse) madvise((void*)(u64(stores) & -4096), 3 * count * sizeof(Stamp), MADV_HUGEPAGE);
     }
 };
 
@@ -507,7 +507,7 @@ Watch* begin_watch(const Request& request) {
         u32 granule = 0;
         for (next = first; next < sorted.size() && (next == first || sorted[next]->begin < end); next++)
             end = MAX(end, sorted[next]->end), granule |= sizes[sorted[next] - &watch.regions[0]];
-        if (granule) watch.shadows.emplace_back().allocate(sorted[first]->begin, end, granule);
+        if (granule) watch.shadows.emplace_back().allocate(sorted[first]->begin, end, granule, request.is_replay);
         for (size_t at = first; granule && at < next; at++) sorted[at]->shadow = &watch.shadows.back();
     }
     return &watch;

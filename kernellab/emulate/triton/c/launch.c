@@ -8,7 +8,7 @@ enum { MOST_HELPERS = 1024, HELPER_STACK = 1 << 20 };
 /* With more threads, their bitmaps could outweigh a tensor. */
 enum { MOST_BITMAPS = 32 };
 
-enum { FINISHED, FAILED, NO_MEMORY, NO_MEMORY_TO_WATCH };
+enum { FINISHED, FAILED, NO_MEMORY, NO_MEMORY_TO_WATCH, UPDATED_TWICE };
 enum { WATCHES = 1, REVERSED = 2, MAY_WAIT = 4, IS_REPEATED = 8 };
 
 typedef struct { Fault fault; Traffic traffic; Race race; Revisits revisits; } Report;
@@ -137,10 +137,13 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
     Argument arguments[count + 1];
     Shadow shadows[count + 1];
     pthread_t helpers[MOST_HELPERS];
+    int is_in_place = 0;
     for (int i = 0; i < count; i++) {
         arguments[i] = given[i], shadows[i] = (Shadow){0};
         for (int other = 0; other < count; other++)
-            if (overlap(&given[i], &given[other])) arguments[i].uses |= given[other].uses;
+            if (other != i && given[other].uses && overlap(&given[i], &given[other]))
+                arguments[i].uses = (arguments[i].uses | given[other].uses) & ~IN_PLACE;
+        is_in_place |= arguments[i].uses & IN_PLACE;
     }
     Launch launch = {program, scratch_bytes, (i64)x * y * z, .options = options, .report = report, .helpers = helpers};
     launch.first_failed = INT64_MAX;
@@ -163,6 +166,7 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
     int repeats = outcome == FINISHED && races && has_stored_twice(races, shadows, count);
     if (races) free_races(races, shadows, count);
     if (!repeats) return outcome;
+    if (is_in_place) return UPDATED_TWICE;  /* the caller has to undo the repetition */
     report->traffic = (Traffic){0};
     return kl_launch(program, scratch_bytes, given, count, x, y, z, parallel, threads, options | IS_REPEATED, report);
 }

@@ -7,7 +7,8 @@
    A plain load also races with an atomic that changes its element. Those two are kept in cells of their own.
 
    That is slow for scattered stores. So a launch that can be repeated is first run with a mere bitmap of those for each
-   thread. Only if an element was stored twice is it run again, to learn by whom and with which values.
+   thread. Only if an element was stored twice is it run again, to learn by whom and with which values. A
+   tensor that is updated in place needs no more than that bitmap either, as every element that is loaded is stored too.
 
    A program that comes back to an element may race with itself on a GPU. Such programs are noted for threads.py. */
 
@@ -408,7 +409,23 @@ INLINE void watch(Program *P, Access access, i64 address, i64 count, const char 
 
 void kl_watch_load(Program *P, Access access, i64 address, i64 count) { watch(P, access, address, count, 0, 0); }
 
-void kl_watch_store(Program *P, Access access, i64 address, i64 count, const void *from) { watch(P, access, address, count, from, 0); }
+static int goes_by_stores(const Program *P, Access access) {
+    return P->watcher->races->uses_bitmaps && access.root >= 0 && P->arguments[access.root].uses & IN_PLACE;
+}
+
+void kl_watch_store(Program *P, Access access, i64 address, i64 count, const void *from) {
+    if (!goes_by_stores(P, access)) return watch(P, access, address, count, from, 0);
+    Shadow *shadow = P->arguments[access.root].shadow;
+    u64 *bitmap = own_bitmap(P->watcher, shadow), twice = !bitmap;
+    u64 at = (address - shadow->begin) >> shadow->shift, end = at + (count * access.size >> shadow->shift);
+    for (u64 here; bitmap && at < end; at += here) {
+        here = MIN(CELL - at % CELL, end - at);
+        u64 elements = ~0ULL >> (CELL - here) << at % CELL;
+        twice |= bitmap[at / CELL] & elements, bitmap[at / CELL] |= elements;
+    }
+    if (twice) P->watcher->races->has_stored_twice = 1;
+    memcpy((void *)address, from, count * access.size);
+}
 
 /* Stores of a row whose elements lie apart: at `addresses`, or else along the line. Returns whether it took them. */
 static int hold_stores(Program *P, Access access, Line line, const i64 *addresses, const i1 *mask, const void *from) {
@@ -498,7 +515,7 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
     int any = 0;
     for (int root = 0; root < count; root++) {
         races->has_signals |= arguments[root].uses & SIGNALS;
-        races->uses_bitmaps &= !arguments[root].uses || arguments[root].uses == READS || arguments[root].uses == WRITES;
+        races->uses_bitmaps &= !arguments[root].uses || arguments[root].uses == READS || arguments[root].uses == WRITES || arguments[root].uses & IN_PLACE;
         if (!(arguments[root].uses & WRITES || loads_updates(&arguments[root]))) continue;
         if (arguments[root].shadow || arguments[root].value >= arguments[root].end) continue;
         Argument whole = arguments[root];

@@ -58,10 +58,11 @@ static int check_line(Program *P, Access access, Line line) {
 
 static int hold_stores(Program *P, Access access, Line line, const i64 *addresses, const i1 *mask, const void *from);
 static void expect_touch(const Program *P, Access access, i64 address);
+static int goes_by_stores(const Program *P, Access access);
 
 /* Each piece of a row whose elements lie side by side goes to the race check. `from` is null for a load. */
 static void watch_line(Program *P, Access access, Line line, const char *from) {
-    if (from && line.step != access.size && hold_stores(P, access, line, 0, 0, from)) return;
+    if (from ? line.step != access.size && hold_stores(P, access, line, 0, 0, from) : goes_by_stores(P, access)) return;
     for (int j = line.start; j < line.end && line.step != access.size; j++) expect_touch(P, access, address_in(line, j));
     for (int j = line.start, count = line.step == access.size ? line.end - j : 1; j < line.end; j += count)
         if (from) kl_watch_store(P, access, address_in(line, j), count, from + (i64)j * access.size);
@@ -69,7 +70,7 @@ static void watch_line(Program *P, Access access, Line line, const char *from) {
 }
 
 static void watch_lanes(Program *P, Access access, const i64 *addresses, const i1 *mask, const char *from) {
-    if (from && hold_stores(P, access, (Line){.end = access.length}, addresses, mask, from)) return;
+    if (from ? hold_stores(P, access, (Line){.end = access.length}, addresses, mask, from) : goes_by_stores(P, access)) return;
     for (int j = 0; j < access.length; j++) expect_touch(P, access, addresses[j]);
     for (int j = 0, end; j < access.length; j = end) {
         end = j + 1;
