@@ -67,10 +67,10 @@ class CpuDevice(Device):
 
         return disturbances
 
-    def checked_call(self) -> AbstractContextManager[Any]:
+    def checked_call(self, inputs: Any) -> AbstractContextManager[Any]:
         from ..emulate.gpu import FollowingHostTensors
 
-        return FollowingHostTensors()
+        return FollowingHostTensors(inputs)
 
     def aim_at(self, target: str | None) -> None:
         from ..emulate import gpu

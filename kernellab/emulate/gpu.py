@@ -15,6 +15,7 @@ from ..compat import EagerMode, is_wrapped, schema_of, tree_leaves, tree_map_onl
 from ..cuda import gpus
 from ..cuda.backend import Observer, Recorder
 from ..errors import KernelFault
+from ..locations import callers_lines
 from ..tensors import byte_range, tensors_of
 
 _T = TypeVar("_T")
@@ -93,21 +94,43 @@ def _has_storage(value: Any) -> TypeGuard[torch.Tensor]:
 
 
 class FollowingHostTensors(EagerMode):
-    """What is computed from the host's tensors alone is the host's too."""
+    """What is computed from the host's tensors alone is the host's too, and may not meet what comes from the inputs."""
 
     supports_higher_order_operators = True
+
+    def __init__(self, inputs: Any) -> None:
+        super().__init__()
+        self._on_gpu = weakref.WeakSet(
+            tensor.untyped_storage() for tensor in tensors_of(inputs) if _has_storage(tensor)
+        )
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = tensors_of([args, kwargs])
+        storages = [tensor.untyped_storage() for tensor in given if _has_storage(tensor) and not is_on_host(tensor)]
+        is_from_gpu = any(storage in self._on_gpu for storage in storages)
+        if is_from_gpu and any(is_on_host(tensor) and tensor.dim() for tensor in given) and _needs_one_device(func):
+            raise KernelFault(
+                f"{func.overloadpacket.__name__} is given a tensor on the GPU and one that would be in the host's "
+                f"memory, which a GPU refuses. Make that with device=x.device.\n{callers_lines()}"
+            )
         result = func(*args, **(kwargs or {}))
-        may_move = (kwargs or {}).get("device") is not None
-        if _posing.on_host and not may_move and (given := tensors_of([args, kwargs])) and all(map(is_on_host, given)):
-            for tensor in tensors_of(result):
+        for tensor in tensors_of(result) if (kwargs or {}).get("device") is None else ():  # or it may have moved
+            if given and all(map(is_on_host, given)):
                 place(tensor, on_host=True)
+            elif is_from_gpu and _has_storage(tensor) and tensor.untyped_storage() not in storages:
+                self._on_gpu.add(tensor.untyped_storage())
         return result
+
+
+def _needs_one_device(func: Any) -> bool:
+    """Others, such as copies and indexing, may take both."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    is_pointwise = torch.Tag.pointwise in getattr(func, "tags", ()) and not name.startswith("copy")
+    return is_pointwise or name in (*_PRODUCTS, *_CONVOLUTIONS, "matmul", "linear", "cat", "stack", "gather")
 
 
 # The tensors whose addresses users' code has taken. A kernel may reach these through a table of pointers.

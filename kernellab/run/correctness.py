@@ -353,7 +353,7 @@ class CorrectnessCheck:
         """The first call is left alone, as it may compile or capture a graph."""
         call.allocations = PoisonedAllocations() if self.is_strict and not is_first else None
         with (
-            nullcontext() if is_first else self.harness.device.checked_call(),
+            nullcontext() if is_first else self.harness.device.checked_call(call.inputs),
             call.allocations or nullcontext(),
         ):
             yield

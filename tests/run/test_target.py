@@ -107,6 +107,25 @@ def test_a_tensor_in_the_hosts_memory_is_refused(zeros):
     assert refused.status == "RUNTIME_ERROR" and refused.message.startswith("y would be in the host's memory")
 
 
+@pytest.mark.parametrize(
+    ("result", "is_refused"),
+    [
+        ("x + y + torch.zeros(len(x))", True),
+        ("(x + y).where(torch.arange(len(x)) >= 0, 0)", True),
+        ("torch.cat([x + y, torch.zeros(1)])[:-1]", True),
+        ("x + y + torch.zeros(())", False),
+        ("(x + y)[torch.arange(len(x))]", False),
+        ("x + y + torch.empty_like(x).copy_(torch.zeros(len(x)))", False),
+        ("((x + y).cpu() + torch.zeros(len(x))).to(x.device)", False),
+        ("(torch.from_numpy((x + y).cpu().numpy()) + torch.zeros(len(x))).to(x.device)", False),
+    ],
+)
+def test_torchs_operators_refuse_a_mix_of_devices_where_a_gpu_does(result, is_refused):
+    found = verdict(f"import torch\ndef run(x, y):\n    return {result}")
+    assert found.status == ("RUNTIME_ERROR" if is_refused else "PASSED"), found.message
+    assert not is_refused or ("device=x.device" in found.message and "line 3" in found.message)
+
+
 def test_every_way_of_putting_a_tensor_on_the_gpu_works():
     ways = """
     host = torch.zeros(n)
