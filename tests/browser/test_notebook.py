@@ -14,7 +14,8 @@ CELLS = [
     "%%kernel fast\ndef run(x, y): return x - y",
     "%bench --samples 8",
     "%%kernel fast\ndef run(x, y): return x + y",
-    "%%kernel tail\nimport time\ndef run(x, y):\n    time.sleep(0.02)\n    return x + y * (torch.arange(len(x)) < 200)",
+    "%%kernel tail\nimport time\ndef run(x, y):\n    time.sleep(0.02)\n"
+    "    return x + y * (torch.ones_like(x).cumsum(0) <= 200)",
     "%bench fast tail --samples 8 --device cpu --seed 0",  # on some seeds, a dropped y is within tolerance
     "%report live.html",
 ]

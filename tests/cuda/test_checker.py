@@ -31,7 +31,7 @@ def launch(body, blocks=2, threads=64, shared=0):
         ),
         ("x[t] = x[t - 1];", "read at x[-1] by thread (0, 0, 0) of block (0, 0, 0)"),
         ("x[t * 100000] = 1;", "write at x[100000] by thread (1, 0, 0)"),
-        ("atomicAdd(x + 128, 1.f);", "atomic at x[128]"),
+        ("atomicAdd(x + 128, 1.f);", "atomic update at x[128]"),
         (
             "s[t + 1] = 1; after[t] = 1;",
             "write in shared memory, at s[64] by thread (63, 0, 0) of block (0, 0, 0): s has 64",
