@@ -104,6 +104,18 @@ def scales(x, out, N: tl.constexpr):
     tl.store(out + j, value)
 
 
+@triton.jit
+def swaps(x, distance, N: tl.constexpr):
+    one, other = x + tl.arange(0, N), x + distance + tl.arange(0, N)
+    first, second = tl.load(one), tl.load(other)
+    tl.store(one, second)
+    tl.store(other, first)
+
+
+def test_two_updates_in_place_race_if_they_overlap():
+    assert [len(messages(lambda: swaps[(1,)](torch.randn(2 * N), by, N))) for by in (N, 64)] == [0, 1]  # noqa: B023
+
+
 def test_a_plain_update_in_place_needs_no_replay(monkeypatch):
     monkeypatch.setattr(engine_launch, "engine", None)
     x, out = torch.ones(2, 4 * N)

@@ -410,7 +410,7 @@ def _uses(context: Context, root: str) -> tuple[int, int, int]:
     for its_root, use, size in context.uses:
         if its_root == root or not its_root.isdecimal():
             uses, sizes, count = uses | int(use), sizes | size, count + 1
-    if root in context.in_place and count == 2:
+    if root in context.in_place and count == len(context.in_place[root]):
         uses |= Use.IN_PLACE.value
     return uses, sizes, context.peeks_end.get(root, 0)
 

@@ -331,8 +331,8 @@ def _load_rows(access: Access, fill: str) -> Buffer:
 def store(context: Context, op: Op, pointers: Value, value: Value, mask: Value | None = None) -> None:
     access = Access(context, op, "store", pointers, mask, Use.WRITES)
     code, element = access.code, access.element
-    if pointers.count >= context.threads and _is_loaded_first(context, op):  # a smaller tile may have copies
-        context.in_place.add(pointers.root)
+    if pointers.count >= context.threads and (loads := _loads_before(context, op)):  # a smaller tile has copies
+        context.in_place.setdefault(pointers.root, set()).update([op, *loads])
     if pointers.count == 1:
         with code.each(pointers.shape) as index, code.block(f"if ({access.active(index)})"):
             pointer, watched = access.checked_pointer(index, element.stored)
@@ -364,12 +364,13 @@ def store(context: Context, op: Op, pointers: Value, value: Value, mask: Value |
             code.line(f"if (!kl_store_lanes(P, {access.record}, {lanes}, {staged})) return;")
 
 
-def _is_loaded_first(context: Context, store: Op) -> bool:
-    """Whether a load has its pointers and its mask, and comes before it in the same block."""
+def _loads_before(context: Context, store: Op) -> list[Op]:
+    """Those in its block that have its pointers and its mask."""
     pointers, _, *mask = store.operands
     loads = [op for op in pointers.users if op.kind == "load" and op.operands[1:2] == mask]
     blocks = (block.ops for op in context.module.operations() for region in op.regions for block in region)
-    return any(load in ops[: ops.index(store)] for ops in (blocks if loads else ()) if store in ops for load in loads)
+    own = next(ops for ops in blocks if store in ops) if loads else [store]
+    return [load for load in loads if load in own[: own.index(store)]]
 
 
 ACCESSES: dict[str, Handler] = {"load": load, "store": store}

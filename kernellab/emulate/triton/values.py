@@ -389,8 +389,8 @@ class Context:
     """The body of `fetch_ahead`, which costly loops call so that memory is not idle while they compute."""
     uses: list[tuple[str, Use, int]] = field(default_factory=list)
     """For each access: its root, what it does, and the bytes of an element."""
-    in_place: set[str] = field(default_factory=set)
-    """The roots with a load and a store of the same elements, by the same threads."""
+    in_place: dict[str, set[Op]] = field(default_factory=dict)
+    """By root, the loads and stores that pair up: on the same elements, by the same threads."""
     peeks_end: dict[str, int] = field(default_factory=dict)
     """By root, the first site that loads the result of atomics such as a maximum, after the peeks that spare them."""
     may_wait: bool = False
