@@ -118,8 +118,11 @@ class FollowingHostTensors(EagerMode):
                 f"memory, which a GPU refuses. Make that with device=x.device.\n{callers_lines()}"
             )
         result = func(*args, **(kwargs or {}))
-        for tensor in tensors_of(result) if (kwargs or {}).get("device") is None else ():  # or it may have moved
-            if given and all(map(is_on_host, given)):
+        if (kwargs or {}).get("device") is not None:  # it may have moved
+            return result
+        is_from_host = bool(given) and all(map(is_on_host, given))
+        for tensor in tensors_of(result):
+            if is_from_host:
                 place(tensor, on_host=True)
             elif is_from_gpu and _has_storage(tensor) and tensor.untyped_storage() not in storages:
                 self._on_gpu.add(tensor.untyped_storage())

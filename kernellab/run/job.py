@@ -52,7 +52,7 @@ class Job(Model):
     checks_gradients: bool = True
     """Whether a kernel's own backward is checked along with it. If not, other jobs do that."""
     full_size: list[Workload] | None = None
-    """To be sampled if a kernel is right. The first that fails gets a trace too, just before the job's own."""
+    """Of its dtypes, to be sampled if a kernel is right. The first that fails gets a trace before the job's own."""
 
     @model_validator(mode="before")
     @classmethod
@@ -104,10 +104,6 @@ class Job(Model):
 
     def only(self, solution: Solution, baseline: Solution | None = None) -> Self:
         return self.model_copy(update={"solutions": [solution], "baseline": baseline})
-
-    def on(self, workload: Workload) -> Self:
-        """Another of the same dtypes and direction."""
-        return self.model_copy(update={"workload": workload, "full_size": None})
 
     def is_failed_sample(self, trace: Trace) -> bool:
         return bool(self.full_size) and trace.workload.gpu_sized

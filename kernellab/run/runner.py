@@ -174,11 +174,15 @@ class _Series:
             if attempt.passed and job.settings.counters:
                 self._add_counters(here.only(solution), attempt)
             trace = trace_of(job.only(solution), self.worker.machine.environment, attempt)
-            yield from self._with_samples(job.timed_as(solution, attempt.outcome), trace)
+            if attempt.passed and job.full_size:
+                yield from self._with_samples(job.timed_as(solution, attempt.outcome), trace)
+            else:
+                yield trace
 
     def _with_samples(self, job: Job, trace: Trace) -> Iterator[Trace]:
         estimates = []
-        for larger in map(job.on, job.full_size or ()) if trace.passed else ():
+        for workload in job.full_size or ():
+            larger = job.model_copy(update={"workload": workload})
             found = self.sample(larger.for_worker(), was_run=False)
             if found.failure:
                 yield trace_of(larger, self.worker.machine.environment, found.failure)

@@ -368,8 +368,10 @@ def _loads_before(context: Context, store: Op) -> list[Op]:
     """Those in its block that have its pointers and its mask."""
     pointers, _, *mask = store.operands
     loads = [op for op in pointers.users if op.kind == "load" and op.operands[1:2] == mask]
+    if not loads:
+        return []
     blocks = (block.ops for op in context.module.operations() for region in op.regions for block in region)
-    own = next(ops for ops in blocks if store in ops) if loads else [store]
+    own = next(ops for ops in blocks if store in ops)
     return [load for load in loads if load in own[: own.index(store)]]
 
 

@@ -4,11 +4,11 @@
    if one is a plain write and neither program knows of the other's, whichever ran first here. A program knows of its
    own touches, and of those that another released by an atomic which it then acquired.
 
-   A plain load also races with an atomic that changes its element. Those two are kept in cells of their own.
-
    That is slow for scattered stores. So a launch that can be repeated is first run with a mere bitmap of those for each
    thread. Only if an element was stored twice is it run again, to learn by whom and with which values. A
    tensor that is updated in place needs no more than that bitmap either, as every element that is loaded is stored too.
+
+   A plain load also races with an atomic that changes its element. Those two are kept in cells of their own.
 
    A program that comes back to an element may race with itself on a GPU. Such programs are noted for threads.py. */
 
