@@ -14,7 +14,6 @@ from ..errors import BadInput, KernelLabError
 from ..files import as_utf8, read_json
 from ..lang import ANY_SUFFIX
 from ..lang.kernel import Kernel, load_kernel
-from ..notebook.server import copy_tutorials
 from ..run.bench import bench
 from ..run.results import Results
 from ..run.runner import telling
@@ -130,6 +129,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _lab(folder: Path, jupyter_options: list[str]) -> NoReturn:
+    from ..notebook.server import copy_tutorials  # Jupyter's server takes a second to import
+
     first = copy_tutorials(folder)[0]
     defaults = [f"--ServerApp.root_dir={folder.absolute()}", f"--LabApp.default_url=/lab/tree/{first.name}"]
     if not any(option.partition("=")[0] in ("--ip", "--ServerApp.ip") for option in jupyter_options):
