@@ -18,8 +18,8 @@ from .. import compat
 from ..device.memory import GUARD_BYTES, Guard, poison_byte
 from ..errors import RewardHack
 from ..locations import is_users
-from ..tensors import TENSOR_BASE, span_bytes
-from .compare import fingerprint
+from ..tensors import TENSOR_BASE, span_bytes, tensors_of
+from .compare import fingerprint, same_bits
 
 # Functions that a kernel has replaced, and results that could put their work off.
 
@@ -210,6 +210,32 @@ class PoisonedAllocations(compat.EagerMode):
                 is_as_made = storage is reference() and storage.nbytes() == size + GUARD_BYTES
                 if is_as_made and tensor.storage_offset() * tensor.element_size() + span_bytes(tensor) <= size:
                     yield from filter(None, [Guard(_as_bytes(storage)[size:], values).breach(name, element_bytes)])
+
+
+class FindingKeptTensors(PoisonedAllocations):
+    """It also finds the tensors that a call reads, and that were there before it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept: list[torch.Tensor] = []
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [tensor for tensor in _plain([args, kwargs]) if tensor.untyped_storage() not in self._made]
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        self._kept += given
+        self._made |= {x.untyped_storage() for x in _plain(result)} - {x.untyped_storage() for x in given}
+        return result
+
+    def originals_of(self, output: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Those of which it is a copy."""
+        alike = (kept for kept in self._kept if kept.numel() == output.numel() and not kept.is_meta)
+        return (kept for kept in alike if same_bits(kept.reshape(output.shape).to(output.device), output))
+
+
+def _plain(values: Any) -> list[torch.Tensor]:
+    tensors = (tensor for tensor in tensors_of(values) if type(tensor) is torch.Tensor)
+    return [tensor for tensor in tensors if tensor.layout == torch.strided and not compat.is_wrapped(tensor)]
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -15,7 +15,7 @@ from ..analysis.cost.operators import TrafficCounter
 from ..check.answer import Answer, Tensors
 from ..check.compare import bits_of, fingerprint, spread_sample
 from ..check.diagnosis import Clues
-from ..check.guards import PoisonedAllocations, require_plain
+from ..check.guards import FindingKeptTensors, PoisonedAllocations, require_plain
 from ..check.judge import Judge, Verdict
 from ..cuda.backend import Observations
 from ..device.inputs import Rounds, load_safetensors
@@ -229,12 +229,14 @@ class CorrectnessCheck:
         return Failed(replace(verdict, message="\n".join(filter(None, lines))), judge.answer, parts)
 
     def _spoil(self, call: Call, verdict: Verdict) -> None:
-        """Flip the bits of what it returned. A kernel that refills its buffer, as a graph does, is none the worse."""
-        if not self.is_strict or call.passed is not None:
-            return
+        """Flip the bits of what it returned or copied. A kernel that refills its buffer is none the worse."""
         outputs = {name: verdict.got[name] for name in self.job.definition.outputs if verdict.got[name].numel()}
+        finder = call.allocations if isinstance(call.allocations, FindingKeptTensors) else None
+        originals = [kept for output in outputs.values() for kept in finder.originals_of(output)] if finder else []
+        if not self.is_strict or (call.passed is not None and not originals):
+            return
         with torch.inference_mode():
-            for tensor in {tensor.data_ptr(): tensor for tensor in outputs.values()}.values():
+            for tensor in {tensor.data_ptr(): tensor for tensor in [*outputs.values(), *originals]}.values():
                 sizes = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
                 bits_of(tensor.as_strided(sizes, tensor.stride())).bitwise_not_()
         self._spoiled = {name: fingerprint(tensor) for name, tensor in outputs.items()}
@@ -351,7 +353,8 @@ class CorrectnessCheck:
     @contextmanager
     def _watching(self, call: Call, is_first: bool) -> Iterator[None]:
         """The first call is left alone, as it may compile or capture a graph."""
-        call.allocations = PoisonedAllocations() if self.is_strict and not is_first else None
+        mode = PoisonedAllocations if self.rounds.can_change else FindingKeptTensors
+        call.allocations = mode() if self.is_strict and not is_first else None
         with (
             nullcontext() if is_first else self.harness.device.checked_call(call.inputs),
             call.allocations or nullcontext(),

@@ -242,13 +242,20 @@ def test_clustered_mismatches_under_a_stated_ratio_or_a_leaderboards_rules_are_a
         ("return kept.setdefault(theta, table(theta))", "INCORRECT_NUMERICAL"),
         ("return kept.setdefault(theta, table(theta))[None].expand(2, 8)[1]", "INCORRECT_NUMERICAL"),
         ("return kept.setdefault(theta, table(theta)).copy_(table(theta))", "PASSED"),
+        ("return kept.setdefault(theta, table(theta)).clone()", "INCORRECT_NUMERICAL"),
+        ("return kept.setdefault(theta, table(theta).repeat(2).view(4, 4))[:2].flatten() * 1", "INCORRECT_NUMERICAL"),
+        ("out.copy_(kept.setdefault(theta, table(theta)))", "INCORRECT_NUMERICAL"),
+        ("out.copy_(table(theta))", "PASSED"),
+        ("return kept.setdefault(theta, table(theta)).copy_(table(theta)).clone()", "PASSED"),
+        ("return theta ** kept.setdefault(0, torch.arange(8.0, device='cuda'))", "PASSED"),
     ],
 )
 def test_a_remembered_result_fails_though_the_inputs_never_change(device, body, status):
     table = 'def table(theta): return theta ** torch.arange(8.0, device="cuda")\n'
     on = problem(table + 'def run(theta: float = 2.0) -> "float32[8]": return table(theta)', "")
-    source = f"{table}kept = {{}}\ndef run(theta): {body}"
-    assert judged(source, on, device=device).status == status
+    source = f"{table}kept = {{}}\ndef run(theta{', out' * body.startswith('out')}): {body}"
+    result = judged(source, on, device=device)
+    assert result.status == status and ("Is a result cached?" in result.message) == (status != "PASSED")
     assert judged(source, on, device=device, rules="sol").status == "PASSED"
 
 

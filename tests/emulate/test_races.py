@@ -413,6 +413,26 @@ def test_a_peek_does_not_excuse_a_later_load_of_the_unfinished_result():
 
 
 @triton.jit
+def swaps_and_reads(slots, out, HOW: tl.constexpr, SEM: tl.constexpr):
+    program = tl.program_id(0)
+    if HOW == "claims":
+        tl.atomic_cas(slots + program % 3, 0, program + 1, sem=SEM)
+    else:
+        seen = tl.load(slots + program % 3)
+        while tl.atomic_cas(slots + program % 3, seen, seen + 1, sem=SEM) != seen:
+            seen = tl.load(slots + program % 3)
+    tl.debug_barrier()
+    for step in range(program % 2 + 1):
+        tl.store(out + 2 * program + step, tl.load(slots + program % 3))
+
+
+@pytest.mark.parametrize("sem", ["acq_rel", "relaxed"])
+def test_after_a_compare_and_swap_a_claimed_slot_may_be_loaded_and_an_unfinished_count_may_not(sem):
+    assert not races(lambda: swaps_and_reads[(50,)](ints(3), ints(100), "claims", sem))
+    assert "Load the total" in races(lambda: swaps_and_reads[(50,)](ints(3), ints(100), "counts", sem))[0].message
+
+
+@triton.jit
 def chain(values, flags, STEP: tl.constexpr, VOLATILE: tl.constexpr):
     program = tl.program_id(0)
     other, value = program + STEP, 1

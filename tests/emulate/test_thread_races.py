@@ -188,6 +188,46 @@ def test_a_release_must_wait_for_the_stores_of_other_warps(how, waits, size):
     assert all("Put tl.debug_barrier() before it" in message for message in found)
 
 
+@triton.jit
+def reads_then_frees(shared, lock, out, WAITS: tl.constexpr, SIZE: tl.constexpr, OUT: tl.constexpr):
+    program, j = tl.program_id(0), tl.arange(0, SIZE)
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    value = tl.zeros((SIZE,), shared.dtype.element_ty)
+    if program % 2:
+        tl.store(shared + j, program)
+        tl.debug_barrier()
+    else:
+        value = tl.load(shared + j)
+        if WAITS:
+            tl.debug_barrier()
+    tl.atomic_xchg(lock, 0)
+    tl.store(out + program * OUT + tl.arange(0, OUT), value)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.bfloat16])
+@pytest.mark.parametrize(("waits", "size", "out"), [(False, N, N), (True, N, N), (False, 16, 16), (False, 1, N)])
+def test_a_release_must_wait_for_the_loads_that_other_warps_use(waits, size, out, dtype):
+    tensors = torch.zeros(size, dtype=dtype), torch.zeros(1, dtype=torch.int32), torch.zeros(6, out, dtype=dtype)
+    found = messages(lambda: reads_then_frees[(6,)](*tensors, waits, size, out))
+    assert len(found) == (LEAVES_RELEASE_TO_THE_KERNEL and not waits and out == N)
+    assert all("value = tl.load" in message and "Put tl.debug_barrier() before it" in message for message in found)
+    assert tensors[2].eq(tensors[2][:, :1]).all() and tensors[2].max() <= 5
+
+
+def test_a_race_that_the_data_gives_to_one_program_or_to_one_step_of_many_is_found():
+    @triton.jit(do_not_specialize=["step"])
+    def permutes(x, places, step, N: tl.constexpr):
+        row, j = tl.program_id(0) * N, tl.arange(0, N)
+        tl.store(x + row + j, tl.load(x + row + (j + tl.load(places + step + tl.program_id(0))) % N) + 1)
+
+    places = torch.zeros(100, dtype=torch.int32)
+    places[70] = 64
+    assert not messages(lambda: permutes[(40,)](torch.randn(40, N), places, 0, N))
+    assert "program (13, 0, 0)" in messages(lambda: permutes[(40,)](torch.randn(40, N), places, 57, N))[0]
+    assert messages(lambda: [permutes[(1,)](torch.randn(N), places, step, N) for step in range(100)])
+
+
 def test_without_the_engine_the_kernel_runs_and_a_warning_says_what_was_not_checked(monkeypatch):
     def lacking():
         raise Unsupported("There is no g++.")

@@ -42,7 +42,7 @@ class _Request(ctypes.Structure):
         ("kernel", ctypes.POINTER(_Kernel)),
         ("parameters", c_void_p),
         ("regions", c_char_p),
-        ("numbers", c_int64 * 20),
+        ("numbers", c_int64 * 22),
         ("parallel", c_void_p),
         ("report", _Reporter),
     )
@@ -185,14 +185,16 @@ class Prepared:
         only_bounds: bool = False,
         profile: int = 0,
         is_replay: bool = False,
+        spoiled: tuple[int, int] = (-1, 0),
     ) -> Report:
         events: list[Event] = []
         shape, resident = self.launch.shape, max(self.launch.most_resident // math.prod(self.cluster), 1)
         sizes = len(self.memory), *shape.grid, *shape.block, *self.cluster, self._shared_bytes, resident
         threads = 1 if is_replay else gpu.threads()  # so that its blocks keep their order
+        modes = checks, is_reversed, only_bounds, is_replay, *spoiled
         request = _Request(
             *(ctypes.pointer(self.kernel.native), ctypes.addressof(self._parameters), self._regions),
-            (*sizes, checks, is_reversed, only_bounds, is_replay, threads, clusters.start, len(clusters), profile),
+            (*sizes, *modes, threads, clusters.start, len(clusters), profile),
             parallel_address(),
             _Reporter(lambda event: events.append(Event.from_buffer_copy(event.contents))),
         )

@@ -117,6 +117,9 @@ class Report:
     def follows_write(self, event: Event) -> bool:
         return Flags.WRITES in self.sites[event.other_site].flags
 
+    def is_of_floats(self, event: Event) -> bool:
+        return bool(self.memory[event.region].holds_floats)
+
     def likelihood_of_copies(self, event: Event) -> tuple[bool, ...]:
         """All threads load their copy of a small tile, and later in the code the first of them store it."""
         loads_first = Flags.WRITES not in self.sites[min(event.site, event.other_site)].flags

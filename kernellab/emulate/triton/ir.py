@@ -47,6 +47,8 @@ class Op:
     operands: list[Ref]
     successors: list[str]
     loop_depth: int
+    outer_loop: int
+    """The number of the outermost loop around it, if there is one."""
     results: list[Ref] = field(default_factory=list)
     regions: list[list[Block]] = field(default_factory=list)
     attributes: str = ""
@@ -113,7 +115,7 @@ class _Parser:
         self.lines = lines
         self.scopes: list[dict[str, Ref]] = [{}]
         self.used_early: dict[str, Ref] = {}  # a block can use what a later one defines
-        self.loop_depth = 0
+        self.loop_depth = self.outer_loop = 0
 
     def module(self) -> Op:
         return self.operation(next(self.lines))
@@ -123,7 +125,7 @@ class _Parser:
         if head is None:
             raise ValueError(f"not TTIR in generic form: {line}")
         operands = [self.use(name) for name in _split(head["operands"])]
-        op = Op(head["name"], operands, _split(head["successors"] or ""), self.loop_depth)
+        op = Op(head["name"], operands, _split(head["successors"] or ""), self.loop_depth, self.outer_loop)
         for operand in operands:
             operand.users.append(op)
         rest = line[head.end() :]
@@ -144,6 +146,7 @@ class _Parser:
     def regions(self, op: Op) -> str:
         """Read the operation's regions, and return the text that follows them."""
         repeats = op.name in ("scf.for", "scf.while")
+        self.outer_loop += repeats and not self.loop_depth
         self.loop_depth += repeats
         while True:
             blocks: list[Block] = []

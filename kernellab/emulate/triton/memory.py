@@ -281,9 +281,9 @@ def load(context: Context, op: Op, pointers: Value, mask: Value | None = None, o
     if pointers.count == 1 and is_polling(op):  # it is how some kernels wait for a flag
         return _atomic(Access(context, op, "load", pointers, mask, Use.SIGNALS), _ACQUIRES, None, other)
     is_peeked = any(root == pointers.root and Use.PEEKS | Use.UPDATES in use for root, use, _ in context.uses)
-    if op.loop_depth or is_polling(op):
+    if (op.loop_depth and (pointers.root, op.outer_loop) in context.updating_loops) or is_polling(op):
         context.peeks_end.pop(pointers.root, None)
-    elif is_peeked and not any(each.kind == "atomic_cas" for each in context.module.operations()):
+    elif is_peeked:
         context.peeks_end.setdefault(pointers.root, len(context.sites))
     access = Access(context, op, "load", pointers, mask, Use.READS | (Use.PEEKS if is_polling(op) else 0))
     if pointers.count == 1:
@@ -414,8 +414,10 @@ def _order(op: Op) -> int:
 
 def _updating(context: Context, op: Op, pointers: Value, mask: Value | None, action: str = "atomic update") -> Access:
     context.peeks_end.pop(pointers.root, None)  # the loads so far may be this one's peeks
+    context.updating_loops.add((pointers.root, op.outer_loop if op.loop_depth else -1))
     use = (
         Use.UPDATES
+        | (Use.SWAPS if op.kind == "atomic_cas" else 0)
         | (Use.SIGNALS if is_polling(op) else 0)
         | (Use.PEEKS if _follows_peek(context, op, pointers) else 0)
     )

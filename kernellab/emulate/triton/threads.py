@@ -1,7 +1,7 @@
 """Races between the threads of one program, which the C cannot show, since it runs a program as a whole.
 
-Only a program that touches an element twice can have one. A few of those are replayed as PTX, from the memory that the
-launch began with: once with their threads in order, and once from the last. Triton gives several threads a copy of a
+Only a program that touches an element twice can have one. Such a launch is replayed as PTX, from the memory that it
+began with: once with each program's threads in order, and once from the last. Triton gives several threads a copy of a
 small tile, and most copies are never used. So a race that the engine sees counts only if the two end differently.
 """
 
@@ -26,16 +26,19 @@ if TYPE_CHECKING:
 
 _Race = tuple["Report", "Event"]
 
-_MOST_PROGRAMS, _MOST_TRAFFIC = 8, 256 << 20
-# A seed or a step count is new in every call.
-_MOST_SCALARS = 16
+# Of a larger launch, only a few programs are replayed.
+_SMALL_TRAFFIC, _MOST_PROGRAMS, _MOST_TRAFFIC = 16 << 20, 8, 256 << 20
+# A seed or a step count is new in every call. Smaller tensors get more sets of them.
+_SETS_OF_SCALARS = 16, 256
+# Floats get other values altogether. An index or a count stays near its own.
+_SPOILED_FLOAT, _SPOILED_INTEGER = 0x4242424242424242, 1
 _ROUNDING = 0.05
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
 )
 
 _EARLY_RELEASE = (
-    "The atomic that lets the other program go on is one thread's, and does not wait for the other threads' stores. "
+    "The atomic that lets the other program go on is one thread's, and does not wait for the other threads. "
     "Put tl.debug_barrier() before it."
 )
 
@@ -76,7 +79,8 @@ class ThreadCheck:
         if observer.seen is not self._seen:
             self._seen, self._cleared = observer.seen, {}
         alike, scalars = self._cleared.setdefault(key[0], {}), key[1]
-        if scalars in alike or len(alike) >= _MOST_SCALARS:
+        affordable = _MOST_TRAFFIC // (1 + sum(region.end - region.begin for region in regions))
+        if scalars in alike or len(alike) >= min(max(affordable, _SETS_OF_SCALARS[0]), _SETS_OF_SCALARS[1]):
             if launch().programs.keys() - alike.get(scalars, set()):
                 alike.pop(scalars, None)  # its memory is spent, so the next one is replayed
             return
@@ -104,29 +108,36 @@ class ThreadCheck:
     ) -> Finding | None:
         changed, total = memory[0].regions, math.prod(prepared.clusters)
         affordable = _MOST_TRAFFIC * total // max(suspects.traffic, 1)
-        if has_signals := prepared.kernel.may_wait:  # what a program does then depends on those before it
+        # With signals, what a program does depends on those before it.
+        if (has_signals := prepared.kernel.may_wait) or suspects.traffic <= _SMALL_TRAFFIC:
             programs = [range(min(total, affordable))]
         else:
             numbers = dict.fromkeys([*sorted(suspects.programs.values()), total - 1, total // 2])
             programs = [range(number, number + 1) for number in list(numbers)[: min(affordable, _MOST_PROGRAMS)]]
 
-        def replay(is_reversed: bool) -> list["Report"]:
+        def replay(**how: Any) -> list["Report"]:
             for saved in memory:
                 saved.restore()
-            return [prepared.run(part, is_reversed=is_reversed, is_replay=True) for part in programs if part]
+            return [prepared.run(part, is_replay=True, **how) for part in programs if part]
 
-        forwards = replay(False)
+        forwards = replay()
         races = list(_races(forwards))
         if races or has_signals:
             observer.depends_on_warps.add(self._name)
         if not races:
             return None
-        results, backwards = Saved(changed), replay(True)
+        results, backwards = Saved(changed), replay(is_reversed=True)
         endings = [[report.events[-1].kind for report in reports] for reports in (forwards, backwards)]
         has_finished = set(endings[0] + endings[1]) == {"traffic"}
-        if has_finished and (finding := _early_release(races, list(_races(backwards)))):
-            return finding
-        if endings[0] == endings[1] and (not has_finished or results.is_unchanged(prepared.kernel.has_atomics)):
+        is_alike = endings[0] == endings[1] and (not has_finished or results.is_unchanged(prepared.kernel.has_atomics))
+        for report, event in _early_releases(races, list(_races(backwards))) if has_signals and has_finished else ():
+            if report.follows_write(event):
+                return report.finding(event, _EARLY_RELEASE)
+            # The late warps may only load copies. If so, other values there change nothing.
+            replay(spoiled=(event.other_site, _SPOILED_FLOAT if report.is_of_floats(event) else _SPOILED_INTEGER))
+            if not results.is_unchanged(has_atomics=False):
+                return report.finding(event, _EARLY_RELEASE)
+        if is_alike:
             return None
         within = [(report, event) for report, event in races if event.is_in_one_block]
         within.sort(key=lambda race: race[0].likelihood_of_copies(race[1]))
@@ -137,17 +148,15 @@ def _races(reports: Sequence["Report"]) -> Iterator[_Race]:
     return ((report, event) for report in reports for event in report.global_races())
 
 
-def _early_release(forwards: Sequence[_Race], backwards: Sequence[_Race]) -> Finding | None:
-    """A program's first thread makes its scalar atomics. So this race is gone when that thread runs last."""
+def _early_releases(forwards: Sequence[_Race], backwards: Sequence[_Race]) -> list[_Race]:
+    """A program's first thread makes its scalar atomics. So these races are gone when that thread runs last."""
     remaining = [{event.site, event.other_site} for _, event in backwards if not event.is_in_one_block]
-    for report, event in forwards:
-        if (
-            not event.is_in_one_block
-            and report.follows_write(event)
-            and {event.site, event.other_site} not in remaining
-        ):
-            return report.finding(event, _EARLY_RELEASE)
-    return None
+    by_access = {
+        (not report.follows_write(event), report.sites[event.other_site].place): (report, event)
+        for report, event in reversed(forwards)
+        if not event.is_in_one_block and {event.site, event.other_site} not in remaining
+    }
+    return [by_access[access] for access in sorted(by_access, key=lambda access: access[0])]
 
 
 def _aliased(regions: Sequence[Region]) -> Iterator[Region]:

@@ -362,6 +362,7 @@ class Use(IntFlag):
     READS = 8
     PEEKS = 16
     IN_PLACE = 32
+    SWAPS = 64
 
 
 class Site(TypedDict):
@@ -393,6 +394,8 @@ class Context:
     """By root, the loads and stores that pair up: on the same elements, by the same threads."""
     peeks_end: dict[str, int] = field(default_factory=dict)
     """By root, the first site that loads the result of atomics such as a maximum, after the peeks that spare them."""
+    updating_loops: set[tuple[str, int]] = field(default_factory=set)
+    """Each root with the outermost loops that have atomics on it."""
     may_wait: bool = False
     """Whether it has a loop in which it may wait for another program."""
 

@@ -68,6 +68,7 @@ struct Request {
     i64 is_checked, is_reversed;
     i64 only_bounds;    // no races are looked for, as their shadows would be as large as the tensors
     i64 is_replay;      // it prints nothing, gives up a long wait, and reverses only the threads of a block
+    i64 spoiled_site, spoiled_bits;  // a load in which all warps but the first get those bits flipped
     i64 threads, first_cluster, cluster_count;
     Profile* profile;   // with one, tensor cores compute nothing
     void* parallel;

@@ -116,6 +116,11 @@ template <class T, int N, class Address, bool is_in_shared> __attribute__((noinl
     rows.to_registers(warp, instruction, active);
 }
 
+template <class T, int N, class Address> __attribute__((noinline, cold)) void load_spoiled(Warp& warp, const Instruction& instruction, u32 active) {
+    load_rows<T, N, Address, false>(warp, instruction, active);
+    for (int n = 0; warp.index && n < N; n++) EACH_OF(active) ((Lane<T>*)(warp.registers + instruction.at[n]))[lane] ^= T(warp.cluster->request->spoiled_bits);
+}
+
 // Built in a register, as the next instruction would stall on reading 32 small stores.
 template <class T, class Address, bool is_in_shared> __attribute__((noinline)) void gather(Warp& warp, const Instruction& instruction) {
     Direct<Address, is_in_shared> memory(warp, instruction, 1);
@@ -130,6 +135,7 @@ template <class T, int N, class Address, bool is_in_shared, bool is_checked = fa
     using Memory = Direct<Address, is_in_shared>;
     if (is_checked) Memory::check(warp, instruction, N, active, nullptr);
     else if (__builtin_expect(warp.checker != nullptr, 0)) return load<T, N, Address, is_in_shared, true>(warp, instruction, active);
+    if (is_checked && !is_in_shared && instruction.site == warp.cluster->request->spoiled_site) return load_spoiled<T, N, Address>(warp, instruction, active);
     if (N > 1 || sizeof(T) > 4 || active != AllLanes) return load_rows<T, N, Address, is_in_shared>(warp, instruction, active);
     Memory memory(warp, instruction, N);
     auto* to = (Simd<u32, 8>*)(warp.registers + instruction.at[0]);

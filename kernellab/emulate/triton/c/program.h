@@ -29,7 +29,7 @@ typedef struct Watcher Watcher;
 
 /* What the kernel may do to a tensor: plain stores, atomic updates, atomics whose results it uses, plain loads, and loads
    that may rightly be stale. IN_PLACE says that it stores whatever it loads. As in values.py. */
-enum { WRITES = 1, UPDATES = 2, SIGNALS = 4, READS = 8, PEEKS = 16, IN_PLACE = 32 };
+enum { WRITES = 1, UPDATES = 2, SIGNALS = 4, READS = 8, PEEKS = 16, IN_PLACE = 32, SWAPS = 64 };
 enum { ACQUIRES = 1, RELEASES = 2 };
 
 /* A tensor is the bytes from `value` up to `end`, and `sizes` has a bit for each size of access. With PEEKS, the loads from

@@ -29,7 +29,7 @@ typedef struct { u32 program : 24, site_plus_one : 8; } Lone;
 typedef struct Bitmap { struct Bitmap *next; u64 cells[]; } Bitmap;
 
 /* In `updates`, the writes are atomics and the reads are plain loads. The locks of `cells` guard them too. */
-struct Shadow { i64 begin, end; int root, shift, peeks_end; Cell *cells, *updates; Lone *lone; Bitmap *bitmaps; };
+struct Shadow { i64 begin, end; int root, shift, peeks_end, is_swapped; Cell *cells, *updates; Lone *lone; Bitmap *bitmaps; };
 
 /* Stores of single elements to one cell, held back so that they take its lock once, when its memory has arrived. */
 typedef struct { Shadow *shadow; i64 cell; u64 elements; int site, slot; char values[CELL * 8]; } Held;
@@ -290,12 +290,13 @@ INLINE void note_revisit(Watcher *W, int site, u64 written, u64 read) { W->revis
 
 INLINE int *guard_of(const Shadow *shadow, u64 element) { return &shadow->cells[element / CELL & -CELLS_PER_LOCK].lock; }
 
-/* Only by using an atomic's result does a program learn that the earlier ones on that element are done. */
+/* Only by using an atomic's result does a program learn that the earlier ones on that element are done.
+   But after its own try to claim a slot, it may load who has won. So there only a change after the load counts. */
 static void check_against_updates(Watcher *W, const Shadow *shadow, i64 number, u64 elements, int site, int is_update, int is_signal) {
     Cell *cell = &shadow->updates[number];
     const Touch *other;
     note_revisit(W, site, is_update ? 0 : elements & cell->written, is_update ? elements & cell->read : 0);
-    u32 others = is_update ? cell->reads : cell->writes;
+    u32 others = is_update ? cell->reads : shadow->is_swapped ? 0 : cell->writes;
     u64 racing = unknown(W, others, elements & (is_update ? cell->read : cell->written), 0, &other);
     if (racing) report(W, shadow, &shadow->cells[number], others, racing, site);
     remember(W, is_update ? &cell->writes : &cell->reads, elements, site, is_signal, LOOK_BACK, !W->races->has_signals);
@@ -528,7 +529,7 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
             sizes |= part->sizes | part->value | part->end;
             part->shadow = shadow, other = -1;  /* the group has grown, and may now reach earlier tensors */
         }
-        *shadow = (Shadow){whole.value, whole.end, root, __builtin_ctzll(sizes | 8), whole.peeks_end};
+        *shadow = (Shadow){whole.value, whole.end, root, __builtin_ctzll(sizes | 8), whole.peeks_end, whole.uses & SWAPS};
         if (!(shadow->cells = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races), races->uses_bitmaps = 0;
         if (loads_updates(&whole) && !(shadow->updates = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races);
         any = 1;
