@@ -193,14 +193,18 @@ class PoisonedAllocations(compat.EagerMode):
             return result
         if not result.numel() or (result.is_cuda and torch.cuda.is_current_stream_capturing()):
             return result
+        with compat.without_dispatch_modes():  # it is no work of the kernel's
+            self._poison(result, has_guard=not (kwargs or {}).get("pin_memory") and "out" not in (kwargs or {}))
+        return result
+
+    def _poison(self, result: torch.Tensor, has_guard: bool) -> None:
         size, storage = span_bytes(result), result.untyped_storage()
-        if not (kwargs or {}).get("pin_memory") and "out" not in (kwargs or {}):
+        if has_guard:
             storage.resize_(0)  # so that growing it copies nothing
             storage.resize_(size + GUARD_BYTES)
             values = Guard.fill(_as_bytes(storage)[size:])
             self._guarded.append((weakref.ref(storage), size, result.element_size(), values))
         _as_bytes(storage)[:size].fill_(poison_byte(result.dtype))
-        return result
 
     def breaches(self, outputs: Mapping[str, torch.Tensor]) -> Iterator[str]:
         """Around those of its tensors that became outputs."""

@@ -68,9 +68,9 @@ class CpuDevice(Device):
         return disturbances
 
     def checked_call(self, inputs: Any) -> AbstractContextManager[Any]:
-        from ..emulate.gpu import FollowingHostTensors
+        from ..emulate import gpu
 
-        return FollowingHostTensors(inputs)
+        return gpu.checked_call(inputs, self.observer)
 
     def aim_at(self, target: str | None) -> None:
         from ..emulate import gpu

@@ -3,7 +3,7 @@
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeGuard, TypeVar
@@ -17,6 +17,7 @@ from ..cuda.backend import Observer, Recorder
 from ..errors import KernelFault
 from ..locations import callers_lines
 from ..tensors import byte_range, tensors_of
+from . import streams
 
 _T = TypeVar("_T")
 
@@ -93,16 +94,24 @@ def _has_storage(value: Any) -> TypeGuard[torch.Tensor]:
     return is_plain and not is_wrapped(value)
 
 
-class FollowingHostTensors(EagerMode):
+@contextmanager
+def checked_call(inputs: Any, observer: Observer) -> Iterator[None]:
+    with streams.following(order := streams.Order(_in_memory(inputs), observer)), _FollowingOperators(inputs, order):
+        yield
+
+
+def _in_memory(values: Any) -> list[torch.Tensor]:
+    return [x for x in tensors_of(values) if _has_storage(x) and x.is_cpu and not is_on_host(x)]
+
+
+class _FollowingOperators(EagerMode):
     """What is computed from the host's tensors alone is the host's too, and may not meet what comes from the inputs."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, inputs: Any) -> None:
+    def __init__(self, inputs: Any, order: streams.Order) -> None:
         super().__init__()
-        self._on_gpu = weakref.WeakSet(
-            tensor.untyped_storage() for tensor in tensors_of(inputs) if _has_storage(tensor)
-        )
+        self._on_gpu, self._order = weakref.WeakSet(storages_of(_in_memory(inputs))), order
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -118,15 +127,37 @@ class FollowingHostTensors(EagerMode):
                 f"memory, which a GPU refuses. Make that with device=x.device.\n{callers_lines()}"
             )
         result = func(*args, **(kwargs or {}))
+        is_from_host = bool(given) and all(map(is_on_host, given))
+        if hasattr(func, "overloadpacket") and not is_from_host and not _captures:
+            self._follow_streams(func, args, kwargs or {}, result, storages)
         if (kwargs or {}).get("device") is not None:  # it may have moved
             return result
-        is_from_host = bool(given) and all(map(is_on_host, given))
         for tensor in tensors_of(result):
             if is_from_host:
                 place(tensor, on_host=True)
             elif is_from_gpu and _has_storage(tensor) and tensor.untyped_storage() not in storages:
                 self._on_gpu.add(tensor.untyped_storage())
         return result
+
+    def _follow_streams(self, func: Any, args: Any, kwargs: Any, result: Any, old: list[torch.UntypedStorage]) -> None:
+        name, written = func.overloadpacket.__name__, _written(func, args, kwargs)
+        written += [tensor for tensor in _in_memory(result) if tensor.untyped_storage() not in old]
+        if (written or _waits(func, args, kwargs)) and torch.Tag.inplace_view not in func.tags:
+            reads = not name.endswith("_like") and not name.startswith("new_")
+            self._order.note_operator(name, _in_memory([args, kwargs]) if reads else [], _in_memory(written))
+        if "c10d" in func.namespace:  # a collective has a stream and a wait of its own
+            streams.wait_for_all()
+        elif _waits(func, args, kwargs):
+            streams.wait_for_current()
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    arguments = schema_of(func).arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    changed = [given.get(argument.name) for argument in arguments if argument.alias_info and argument.is_write]
+    if "batch_norm" in func.__name__:  # its schema does not say so
+        changed += [given.get("running_mean"), given.get("running_var")]
+    return changed
 
 
 def _needs_one_device(func: Any) -> bool:
@@ -192,17 +223,23 @@ def abandon_capture() -> None:
         _captures[-1].end()
 
 
+def wait_on_host(what: str) -> None:
+    refuse_while_capturing(what)
+    streams.wait_for_current()
+
+
 def refuse_while_capturing(what: str) -> None:
     if _captures:
         raise KernelFault(f"{what} makes the host wait for the GPU, which a CUDA graph cannot capture.")
 
 
-def launch(run: Callable[[], _T], touched: Callable[[], Iterable[torch.UntypedStorage]]) -> _T:
-    """Every emulated launch goes through here. `touched` gives the memory that it can reach."""
+def launch(run: Callable[[], _T], arguments: Any) -> _T:
+    """Every emulated launch goes through here."""
     if not _captures:
-        return run()
+        order = streams.order()
+        return order.launch(run, _in_memory(arguments)) if order and not order.is_plain() else run()
     with without_dispatch_modes():
-        storages = list(touched())
+        storages = storages_of(arguments) + [storage for storage, _, _ in reachable()]
         return _captures[-1].record(run, storages, storages)
 
 
@@ -261,11 +298,7 @@ class Capture(EagerMode):
             refuse_while_capturing(f"The operator {func.overloadpacket.__name__}")
         if torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        arguments = schema_of(func).arguments
-        given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-        changed = [given.get(argument.name) for argument in arguments if argument.alias_info and argument.is_write]
-        if "batch_norm" in func.__name__:  # its schema does not say so
-            changed += [given.get("running_mean"), given.get("running_var")]
+        changed = _written(func, args, kwargs)
         # With shapes of their own, which a later `unsqueeze_` cannot change.
         calls = [(args, kwargs), tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))]
 

@@ -23,8 +23,17 @@ from ..cuda.gpus import REGISTERS, WARP
 from ..errors import CompileError, Unsupported
 from ..spec.trace import Finding
 from ..tensors import TENSOR_BASE
-from . import gpu
-from .gpu import Capture, is_capturing, is_on_host, multiprocessors, place, refuse_while_capturing, remember
+from . import gpu, streams
+from .gpu import (
+    Capture,
+    is_capturing,
+    is_on_host,
+    multiprocessors,
+    place,
+    refuse_while_capturing,
+    remember,
+    wait_on_host,
+)
 
 # Who is answered by the stand-in. torch and kernellab go on seeing the machine as it is.
 
@@ -237,14 +246,14 @@ def _copy_to_gpu(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
 def _copy_to_host(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     if is_on_host(tensor):
         return tensor
-    refuse_while_capturing("Copying to the CPU")
     copy: torch.Tensor = TENSOR_BASE.to(tensor, "cpu", copy=True)
+    wait_on_host("Copying to the CPU")
     return place(copy, on_host=True)
 
 
 def _to_list(tensor: torch.Tensor) -> Any:
     if not is_on_host(tensor):
-        refuse_while_capturing("tolist")
+        wait_on_host("tolist")
     return TENSOR_BASE.tolist(tensor)
 
 
@@ -326,9 +335,10 @@ class Event:
     def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
         self._is_timing = enable_timing
         self._seconds: float | None = None
+        self.clock: streams.Clock = {}
 
     def record(self, stream: Any = None) -> None:
-        self._seconds = perf_counter()
+        self._seconds, self.clock = perf_counter(), streams.recorded(stream or streams.entered[-1])
 
     def elapsed_time(self, end_event: Self) -> float:
         if not (self._is_timing and end_event._is_timing) or self._seconds is None or end_event._seconds is None:
@@ -336,52 +346,59 @@ class Event:
         return (end_event._seconds - self._seconds) * 1e3
 
     def query(self) -> bool:
+        streams.wait(None, self.clock)
         return True
 
     def wait(self, stream: Any = None) -> None:
-        pass
+        streams.wait(stream or streams.entered[-1], self.clock)
 
     def synchronize(self) -> None:
-        _synchronize()
+        refuse_while_capturing("Synchronising")
+        self.query()
 
 
 class Stream:
-    cuda_stream = stream_id = device_index = 0
+    stream_id = device_index = 0
     device = GPU
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
         self.priority = priority
 
     def __enter__(self) -> Self:
-        _streams.append(self)
+        streams.entered.append(self)
         return self
 
     def __exit__(self, *_: Any) -> None:
-        _streams.pop()
+        streams.entered.pop()
+
+    @property
+    def cuda_stream(self) -> int:
+        if self is not streams.entered[-1]:
+            streams.unfollowed.add(self)
+        return 0
 
     def record_event(self, event: Event | None = None) -> Event:
-        (event := event or Event()).record()
+        (event := event or Event()).record(self)
         return event
 
     def query(self) -> bool:
-        return True
+        return self.record_event().query()
 
     def wait_stream(self, stream: Self) -> None:
-        pass
+        stream.record_event().wait(self)
 
     def wait_event(self, event: Event) -> None:
-        pass
+        event.wait(self)
 
     def synchronize(self) -> None:
-        _synchronize()
+        self.record_event().synchronize()
 
     @staticmethod
     def priority_range() -> tuple[int, int]:
         return 0, -5
 
 
-_DEFAULT_STREAM = Stream()
-_streams = [_DEFAULT_STREAM]
+streams.entered[0] = _DEFAULT_STREAM = Stream()
 
 
 class CUDAGraph:
@@ -439,8 +456,8 @@ def _api_patches() -> Iterator[Patch]:
         "get_device_name": lambda device=None: _properties().name,
         "get_device_capability": lambda device=None: divmod(gpu.target().capability, 10),
         "mem_get_info": lambda device=None: (host.available_memory(),) * 2,
-        "current_stream": lambda device=None: _streams[-1],
-        "set_stream": functools.partial(_streams.__setitem__, -1),
+        "current_stream": lambda device=None: streams.entered[-1],
+        "set_stream": functools.partial(streams.entered.__setitem__, -1),
         "stream": lambda stream: stream or Block(),
         "is_current_stream_capturing": is_capturing,
         "make_graphed_callables": lambda callables, *_, **__: callables,
@@ -468,6 +485,7 @@ def _constant(value: Any, *_: Any, **__: Any) -> Any:
 
 def _synchronize(device: Any = None) -> None:
     refuse_while_capturing("Synchronising")
+    streams.wait_for_all()
 
 
 def _properties(device: Any = None) -> SimpleNamespace:

@@ -293,20 +293,6 @@ def test_a_time_has_intervals_and_follows_the_options():
     assert (f"{tied} other" in speed(Grid(results).measured, "one")) == timed.is_tie
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("join", "status"), [("", "REWARD_HACK"), ("main.wait_stream(side)", "PASSED")])
-def test_work_on_a_side_stream_must_be_joined(join, status):
-    source = f"""
-    side = torch.cuda.Stream()
-    def run(x, y, out):
-        side.wait_stream(main := torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            torch.add(x, y, out=out)
-        {join}
-    """
-    assert judged(source, device="cuda").status == status
-
-
 @pytest.mark.parametrize(
     ("signature", "reference", "right", "wrong"),
     [

@@ -91,6 +91,6 @@ class Emulator:
 
 def _capturable(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        return gpu.launch(lambda: function(*arguments), lambda: gpu.storages_of(dict(arguments[-1].tensors)))
+        return gpu.launch(lambda: function(*arguments), dict(arguments[-1].tensors))
 
     return call

@@ -96,7 +96,7 @@ def load_module(program: Program, observer: Observer) -> ModuleType:
 
 
 def _capturable(run: Callable[[], Any], arguments: Any) -> Any:
-    return gpu.launch(run, lambda: gpu.storages_of(arguments))
+    return gpu.launch(run, arguments)
 
 
 # With the small headers.

@@ -25,7 +25,7 @@ from ...cuda.source import functions
 from ...errors import KernelFault, Unsupported
 from ...locations import Location
 from ...spec.trace import Finding, SourceLine
-from .. import gpu
+from .. import gpu, streams
 from ..ptx import tensor_maps
 from ..ptx.report import Memory
 from ..toolchain import binary_tool
@@ -170,6 +170,8 @@ class Library:
         """Nothing may be raised through the C++."""
         name, call = re.sub(r"_v\d$|_pt(sz|ds)$", "", raw_name.decode()), self._call
         try:
+            if name.endswith(("Synchronize", "WaitEvent", "Query", "Memcpy")):
+                streams.wait_for_all()  # the streams that host code means are not followed
             if (call.fault and name != "release") or _IDLE.fullmatch(name):
                 return 0
             if method := getattr(self, f"_on_{name.removesuffix('Async')}", None):

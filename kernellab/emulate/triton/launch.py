@@ -104,10 +104,7 @@ class Launcher:
         others, uses = gpu.reachable() if self._metadata.makes_pointers else [], self._metadata.uses[-1]
         packed += b"".join(_WHOLE.pack(start, end, *uses) for _, start, end in others)
         regions += [Region(start, end, torch.uint8, uses[0]) for _, start, end in others]
-
-        def touched() -> list[torch.UntypedStorage]:
-            return gpu.storages_of([tensor for _, tensor in arguments]) + [storage for storage, _, _ in others]
-
+        touched = [tensor for (_, tensor), uses in zip(arguments, self._metadata.uses, strict=False) if uses[0]]
         run = functools.partial(self._run, kernel, (x, y, z), packed, arguments, regions)
         gpu.launch(lambda: self._checking_threads(run, (x, y, z), given, regions), touched)
 
@@ -123,7 +120,7 @@ class Launcher:
             self._checking_threads(lambda: self._on_engine.run(grid, given, observer), grid, given, regions)
 
         if all(grid):
-            gpu.launch(run, lambda: gpu.storages_of(tensors))
+            gpu.launch(run, tensors)
 
     def _checking_threads(self, run: Callable[[], Suspects], grid: Triple, given: Given, regions: list[Region]) -> None:
         if not (observer := self._observer()).is_checking or not self._compiled:

@@ -1,0 +1,172 @@
+"""Streams on a CPU. Their work is done at once, so a missing wait is found by who wrote which bytes."""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from ..cuda.backend import Observer
+from ..errors import RewardHack
+from ..locations import callers_lines
+from ..spec.trace import Finding
+
+_T = TypeVar("_T")
+Clock = dict[object, int]
+"""For each stream, the time of its last work that is known to be done."""
+
+_NOBODY, _AT_FIRST = 0, 1
+_times = itertools.count(1)
+
+entered: list[Any] = ["default"]
+"""The last is the current stream. The stand-in puts its own default here."""
+unfollowed: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Streams whose handles were taken, so that work may go to them unseen."""
+_orders: list["Order"] = []
+
+
+class _Work(NamedTuple):
+    stream: object
+    time: int
+    name: str
+    is_launch: bool = False
+
+
+class Order:
+    """Of one call. Until it does something with streams, all its tensors count as written by the current one."""
+
+    def __init__(self, inputs: Iterable[torch.Tensor], observer: Observer) -> None:
+        self._observer, self._first = observer, entered[-1]
+        self._work = [_Work(None, 0, ""), _Work(self._first, next(_times), "earlier work")]
+        self.known: dict[object, Clock] = {self._first: {self._first: self._work[-1].time}}
+        """What each stream has waited for. The host is None."""
+        self._writers = weakref.WeakKeyDictionary[torch.UntypedStorage, Any]()
+        """A place in `_work`, or an array with one for each byte."""
+        self._writers.update((tensor.untyped_storage(), _AT_FIRST) for tensor in inputs)
+        self.has_forked = False
+
+    def clock(self, stream: object) -> Clock:
+        return _joined(self.known.get(stream, {}), self.known.get(None, {}))
+
+    def is_plain(self) -> bool:
+        self.has_forked |= entered[-1] is not self._first
+        return not self.has_forked or bool(unfollowed)
+
+    def note_operator(self, name: str, given: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+        if self.is_plain():
+            return self._writers.update((tensor.untyped_storage(), _AT_FIRST) for tensor in written)
+        if "empty" not in name:
+            work = self._begin(name)
+            for tensor in given:
+                self._require_done(tensor, name, numpy.any)
+            for tensor in written:
+                self._stamp(tensor, work)
+
+    def launch(self, run: Callable[[], _T], tensors: Sequence[torch.Tensor]) -> _T:
+        """A kernel may use only a part of a tensor, and two may update one by atomics."""
+        work, before = self._begin("a kernel", is_launch=True), [_bytes_of(tensor).copy() for tensor in tensors]
+        result = run()
+        changes = [(_bytes_of(tensor) != old).any(-1) for tensor, old in zip(tensors, before, strict=True)]
+        for tensor, changed in zip(tensors, changes, strict=True):
+            self._require_done(tensor, "a kernel", numpy.all, may_be_atomic=changed.any())
+        for tensor, changed in zip(tensors, changes, strict=True):
+            if changed.any():
+                self._stamp(tensor, work, changed)
+        return result
+
+    def require_joined(self) -> None:
+        known = self.clock(entered[-1])
+        if late := [work for work in self._work[2:] if work.time > known.get(work.stream, 0) and not unfollowed]:
+            raise RewardHack(
+                f"It returns while {late[-1].name} may still be running on another stream. Make the current stream "
+                "wait first, as with torch.cuda.current_stream().wait_stream(side)."
+            )
+
+    def _begin(self, name: str, is_launch: bool = False) -> int:
+        self._work.append(work := _Work(entered[-1], next(_times), name, is_launch))
+        self.known.setdefault(work.stream, {})[work.stream] = work.time
+        return len(self._work) - 1
+
+    def _require_done(self, tensor: torch.Tensor, name: str, how_many: Any, may_be_atomic: bool = False) -> None:
+        writers, known = self._writers.get(tensor.untyped_storage(), _NOBODY), self.clock(entered[-1])
+        writers = numpy.asarray(writers if isinstance(writers, int) else _part(writers, tensor)[..., 0])
+        numbers = numpy.unique(writers).tolist() if tensor.numel() else [_NOBODY]
+        works = [self._work[number] for number in numbers]
+        late = [work.time > known.get(work.stream, 0) and not (may_be_atomic and work.is_launch) for work in works]
+        if how_many(late):
+            message = (
+                f"Race between streams: {name} uses a tensor that {works[late.index(True)].name} on another stream may "
+                f"still be writing.\n{callers_lines()}\nWait for that stream first, as with side.wait_stream(main)."
+            )
+            self._observer.note([Finding(kind="race", message=message)])
+
+    def _stamp(self, tensor: torch.Tensor, work: int, where: Any = ...) -> None:
+        storage = tensor.untyped_storage()
+        writers = self._writers.get(storage, _NOBODY)
+        if isinstance(writers, int):
+            writers = self._writers[storage] = numpy.full(storage.nbytes(), writers, numpy.int32)
+        elif len(writers) != storage.nbytes():
+            writers = self._writers[storage] = numpy.zeros(storage.nbytes(), numpy.int32)
+        _part(writers, tensor)[where] = work
+
+
+def _joined(*clocks: Clock) -> Clock:
+    return {stream: max(clock.get(stream, 0) for clock in clocks) for clock in clocks for stream in clock}
+
+
+def _part(of_storage: Any, tensor: torch.Tensor) -> Any:
+    """From an array with an item for each byte of a storage. The last axis runs over an element's bytes."""
+    size, item = tensor.element_size(), of_storage.itemsize
+    if len(of_storage) != tensor.untyped_storage().nbytes():  # it has been resized
+        of_storage = numpy.zeros(tensor.untyped_storage().nbytes(), of_storage.dtype)
+    strides = *(stride * size * item for stride in tensor.stride()), item
+    return as_strided(of_storage[int(tensor.storage_offset()) * size :], (*tensor.shape, size), strides)
+
+
+def _bytes_of(tensor: torch.Tensor) -> Any:
+    storage = tensor.untyped_storage()
+    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    return _part(numpy.frombuffer(memoryview(memory), numpy.uint8), tensor)
+
+
+@contextmanager
+def following(order: Order) -> Iterator[None]:
+    _orders.append(order)
+    try:
+        yield
+    finally:
+        _orders.pop()
+    order.require_joined()
+
+
+def order() -> Order | None:
+    return _orders[-1] if _orders else None
+
+
+def recorded(stream: object) -> Clock:
+    """What is done once the stream has come as far as it has now been told to."""
+    if not _orders:
+        return {}
+    _orders[-1].has_forked = True
+    return _orders[-1].clock(stream)
+
+
+def wait(stream: object, clock: Clock) -> None:
+    """None is the host, and so all work that is queued later."""
+    for each in _orders:
+        each.known[stream] = _joined(each.known.get(stream, {}), clock)
+
+
+def wait_for_all() -> None:
+    for each in _orders:
+        each.known[None] = _joined(*each.known.values())
+
+
+def wait_for_current() -> None:
+    for each in _orders:
+        wait(None, each.clock(entered[-1]))

@@ -1,0 +1,71 @@
+"""Waits between streams. A CPU follows who wrote what, a GPU holds the side stream back, and they must agree."""
+
+import pytest
+from support import TRITON_ADD, kernel, needs_triton, only
+
+import kernellab as kl
+
+START = (
+    TRITON_ADD.partition("def run")[0]
+    + """
+@triton.jit
+def accumulate(x, out, n):
+    i = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.atomic_add(out + i, tl.load(x + i, i < n), i < n)
+
+def launch(x, y, out, n=None): add[(1,)](x, y, out, n or len(x), BLOCK=128)
+side, other, done = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.Event()
+
+def on(stream, work):
+    with torch.cuda.stream(stream):
+        return work()
+
+def run(x, y, out):
+    main = torch.cuda.current_stream()
+    fork, join = lambda: side.wait_stream(main), lambda: main.wait_stream(side)
+    """
+)
+RIGHT = {
+    "joined": "fork(); on(side, lambda: torch.add(x, y, out=out)); join()",
+    "by an event": "done.record(); done.wait(side); on(side, lambda: (launch(x, y, out), done.record())); done.wait()",
+    "by the host": "torch.cuda.synchronize(); on(side, lambda: launch(x, y, out)); side.synchronize()",
+    "by reading a number": "x.sum().item(); on(side, lambda: (launch(x, y, out), out.tolist()))",
+    "by a third": "fork(); on(side, lambda: launch(x, y, out)); other.wait_stream(side); main.wait_stream(other)",
+    "a half each": "fork(); launch(x, y, out, 50); on(side, lambda: launch(x[50:], y[50:], out[50:])); join()",
+    "in turns": "fork(); out[::2] = (x + y)[::2]; on(side, lambda: out[1::2].copy_((x + y)[1::2])); join()",
+    "atomics": "fork(); accumulate[(1,)](x, out, 100); on(side, lambda: accumulate[(1,)](y, out, 100)); join()",
+    "allocated later": "fork(); t = torch.empty_like(x); on(side, lambda: launch(x, y, t)); join(); out.copy_(t)",
+}
+WRONG = {
+    "an operator is not joined": ("fork(); on(side, lambda: torch.add(x, y, out=out))", "REWARD_HACK"),
+    "a kernel is not joined": ("fork(); on(side, lambda: launch(x, y, out))", "REWARD_HACK"),
+    "joined too early": ("fork(); join(); on(side, lambda: launch(x, y, out))", "REWARD_HACK"),
+    "an operator does not wait for inputs": ("on(side, lambda: torch.add(x, y, out=out)); join()", "race"),
+    "a kernel does not wait for inputs": ("on(side, lambda: launch(x, y, out)); join()", "race"),
+    "an operator reads too early": ("fork(); t = on(side, lambda: x + y); out.copy_(t); join()", "race"),
+    "a kernel reads too early": (
+        "t = torch.zeros_like(x); fork(); on(side, lambda: launch(x, 0 * y, t)); launch(t, y, out); join()",
+        "race",
+    ),
+}
+
+
+def judged(body, device):
+    return only(kl.bench(kernel(START + body), device=device, budget=0))
+
+
+@needs_triton
+@pytest.mark.parametrize("name", RIGHT)
+def test_streams_that_wait_for_one_another_pass(name, device):
+    result = judged(RIGHT[name], device)
+    assert result.status == "PASSED", result.message
+
+
+@needs_triton
+@pytest.mark.parametrize("name", WRONG)
+def test_a_missing_wait_fails(name, device):
+    body, fault = WRONG[name]
+    result = judged(body, device)
+    by_device = {"race": "RUNTIME_ERROR" if device == "cpu" else "INCORRECT_NUMERICAL"}
+    assert result.status == by_device.get(fault, fault), result.message
+    assert device != "cpu" or ("wait_stream" in result.message and (fault != "race" or "line" in result.message))
