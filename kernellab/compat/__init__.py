@@ -252,13 +252,12 @@ def wrap_extension_builder(wrap: Callable[[Any], Any]) -> None:
 
 # Operators, as C++ sees them.
 
-_has_dispatch_kernel = find("torch:_C._dispatch_has_kernel")
 _matches_schema = find("torch:_C._check_schema_allow_fake_script_object")
 
 
 def is_dispatched(overload: Any) -> bool:
     """TorchScript has further overloads, such as the sum of two lists."""
-    return bool(_has_dispatch_kernel(overload.name()))
+    return bool(has_kernel(overload.name()))
 
 
 def takes(overload: Any, named: dict[str, Any]) -> bool:

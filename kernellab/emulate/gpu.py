@@ -11,7 +11,15 @@ from typing import Any, TypeGuard, TypeVar
 import torch
 
 from .. import host
-from ..compat import EagerMode, is_wrapped, schema_of, tree_leaves, tree_map_only, without_dispatch_modes
+from ..compat import (
+    EagerMode,
+    has_kernel_for,
+    is_wrapped,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+    without_dispatch_modes,
+)
 from ..cuda import gpus
 from ..cuda.backend import Observer, Recorder
 from ..errors import KernelFault
@@ -121,7 +129,7 @@ class _FollowingOperators(EagerMode):
         given = tensors_of([args, kwargs])
         storages = [tensor.untyped_storage() for tensor in given if _has_storage(tensor) and not is_on_host(tensor)]
         is_from_gpu = any(storage in self._on_gpu for storage in storages)
-        if is_from_gpu and any(is_on_host(tensor) and tensor.dim() for tensor in given) and _needs_one_device(func):
+        if is_from_gpu and any(map(is_on_host, given)) and _refuses_host_tensors(func, args, given):
             raise KernelFault(
                 f"{func.overloadpacket.__name__} is given a tensor on the GPU and one that would be in the host's "
                 f"memory, which a GPU refuses. Make that with device=x.device.\n{callers_lines()}"
@@ -160,11 +168,24 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
     return changed
 
 
-def _needs_one_device(func: Any) -> bool:
-    """Others, such as copies and indexing, may take both."""
-    name = getattr(func, "__name__", "").partition(".")[0]
-    is_pointwise = torch.Tag.pointwise in getattr(func, "tags", ()) and not name.startswith("copy")
-    return is_pointwise or name in (*_PRODUCTS, *_CONVOLUTIONS, "matmul", "linear", "cat", "stack", "gather")
+_INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
+_TAKING_BOTH = ("copy", "set_", "is_set_to", "_ctc_loss", "_fused_", "_foreach_", "_nested_")
+# These have no code of their own for each device, and call operators that have.
+_COMPOSED = {"convolution", "convolution_backward", "matmul", "linear", "stack", "embedding", "native_group_norm"}
+
+
+def _refuses_host_tensors(func: Any, args: Any, given: list[torch.Tensor]) -> bool:
+    """A 0-d one may stand for a number, and indices may be on the host."""
+    if getattr(func, "namespace", "") != "aten":
+        return False
+    name = func.overloadpacket.__name__
+    if name in _INDEXING:
+        given = tensors_of([args[0], args[2:3]])
+    elif (name.startswith(_TAKING_BOTH) and not name.startswith("copysign")) or not (
+        torch.Tag.pointwise in func.tags or name in _COMPOSED or has_kernel_for(func.name(), "CPU")
+    ):
+        return False
+    return any(is_on_host(tensor) and tensor.dim() for tensor in given)
 
 
 # The tensors whose addresses users' code has taken. A kernel may reach these through a table of pointers.

@@ -113,6 +113,14 @@ def test_a_tensor_in_the_hosts_memory_is_refused(zeros):
         ("x + y + torch.zeros(len(x))", True),
         ("(x + y).where(torch.arange(len(x)) >= 0, 0)", True),
         ("torch.cat([x + y, torch.zeros(1)])[:-1]", True),
+        ("(x + y).index_select(0, torch.arange(len(x)))", True),
+        ("torch.zeros_like(x).scatter_add(0, torch.arange(len(x)), x + y)", True),
+        ("(x + y).masked_fill(torch.zeros(len(x), dtype=torch.bool), 0)", True),
+        ("x + y + 0 * torch.layer_norm(x, x.shape, torch.ones(len(x)))", True),
+        ("x + y + torch.zeros(2)[(x > 0).long()]", True),
+        ("(x + y).index_put((torch.arange(len(x)),), torch.zeros(len(x)), True)", True),
+        ("torch.zeros_like(x).index_put((torch.arange(len(x)),), x + y)", False),
+        ("(x + y).view_as(torch.zeros(len(x)))", False),
         ("x + y + torch.zeros(())", False),
         ("(x + y)[torch.arange(len(x))]", False),
         ("x + y + torch.empty_like(x).copy_(torch.zeros(len(x)))", False),
@@ -120,10 +128,10 @@ def test_a_tensor_in_the_hosts_memory_is_refused(zeros):
         ("(torch.from_numpy((x + y).cpu().numpy()) + torch.zeros(len(x))).to(x.device)", False),
     ],
 )
-def test_torchs_operators_refuse_a_mix_of_devices_where_a_gpu_does(result, is_refused):
-    found = verdict(f"import torch\ndef run(x, y):\n    return {result}")
+def test_torchs_operators_refuse_a_mix_of_devices_where_a_gpu_does(result, is_refused, device):
+    found = only(kl.bench(kernel(f"import torch\ndef run(x, y):\n    return {result}"), device=device, budget=0))
     assert found.status == ("RUNTIME_ERROR" if is_refused else "PASSED"), found.message
-    assert not is_refused or ("device=x.device" in found.message and "line 3" in found.message)
+    assert not (is_refused and device == "cpu") or ("device=x.device" in found.message and "line 3" in found.message)
 
 
 def test_every_way_of_putting_a_tensor_on_the_gpu_works():
