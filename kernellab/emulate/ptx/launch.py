@@ -121,6 +121,13 @@ class Kernel:
     def has_atomics(self) -> bool:
         return any(Flags.READS | Flags.WRITES | Flags.MAY_BE_GLOBAL in site.flags for site in self.sites)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a second launch from the same memory does just what the first did, and shows nothing."""
+        return not self.has_atomics and not any(
+            "vprintf" in each.text for each in self.module.syntax.functions.values()
+        )
+
     def launch(self, launch: Launch, observer: Observer) -> Report:
         """Raises the fault that it meets."""
         prepared = Prepared(self, launch)

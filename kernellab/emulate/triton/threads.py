@@ -6,8 +6,10 @@ small tile, and most copies are never used. So a race that the engine sees count
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +30,7 @@ _Race = tuple["Report", "Event"]
 
 # Of a larger launch, only a few programs are replayed.
 _SMALL_TRAFFIC, _MOST_PROGRAMS, _MOST_TRAFFIC = 16 << 20, 8, 256 << 20
+_PART_TRAFFIC = 1 << 18
 # A seed or a step count is new in every call. Smaller tensors get more sets of them.
 _SETS_OF_SCALARS = 16, 256
 # Floats get other values altogether. An index or a count stays near its own.
@@ -90,58 +93,83 @@ class ThreadCheck:
         before = Saved([region for region in changed if region.uses != Use.WRITES and not is_plain])
         suspects = launch()
         if suspects.programs:
-            after = Saved(changed)
             try:
                 with observer.building():
-                    race = self._replay(prepare(), suspects, (after, before), observer)
+                    prepared, meets = prepare(), functools.partial(observer.depends_on_warps.add, self._name)
+                    with _borrowing(
+                        changed, before, launch if prepared.kernel.is_repeatable else None, observer
+                    ) as memory:
+                        race = _replay(prepared, _programs(prepared, suspects), changed, memory, meets)
+                if race:
+                    return observer.note([race])
             except Unsupported as error:
-                race, message = None, f"Races between the threads of {self._name} were not looked for. {error}"
+                message = f"Races between the threads of {self._name} were not looked for. {error}"
                 observer.note([Finding(kind="unchecked", message=message)])
-            finally:
-                after.restore()
-            if race:
-                return observer.note([race])
         alike[scalars] = set(suspects.programs)
 
-    def _replay(
-        self, prepared: "Prepared", suspects: Suspects, memory: tuple["Saved", "Saved"], observer: Observer
-    ) -> Finding | None:
-        changed, total = memory[0].regions, math.prod(prepared.clusters)
-        affordable = _MOST_TRAFFIC * total // max(suspects.traffic, 1)
-        # With signals, what a program does depends on those before it.
-        if (has_signals := prepared.kernel.may_wait) or suspects.traffic <= _SMALL_TRAFFIC:
-            programs = [range(min(total, affordable))]
-        else:
-            numbers = dict.fromkeys([*sorted(suspects.programs.values()), total - 1, total // 2])
-            programs = [range(number, number + 1) for number in list(numbers)[: min(affordable, _MOST_PROGRAMS)]]
 
-        def replay(**how: Any) -> list["Report"]:
-            for saved in memory:
-                saved.restore()
-            return [prepared.run(part, is_replay=True, **how) for part in programs if part]
+@contextmanager
+def _borrowing(
+    changed: Sequence[Region], before: "Saved", launch: Callable[[], object] | None, observer: Observer
+) -> Iterator[Sequence["Saved"]]:
+    """Afterwards the memory has the launch's results again. To repeat the `launch` spares a second copy."""
+    after = Saved([region for region in changed if not (launch and region in before.regions)])
+    try:
+        yield after, before
+    finally:
+        before.restore()
+        after.restore()
+        if launch and before.regions:
+            with observer.unchecked(), observer.observing(Observations()):
+                launch()
 
-        forwards = replay()
-        races = list(_races(forwards))
-        if races or has_signals:
-            observer.depends_on_warps.add(self._name)
-        if not races:
-            return None
-        results, backwards = Saved(changed), replay(is_reversed=True)
-        endings = [[report.events[-1].kind for report in reports] for reports in (forwards, backwards)]
-        has_finished = set(endings[0] + endings[1]) == {"traffic"}
-        is_alike = endings[0] == endings[1] and (not has_finished or results.is_unchanged(prepared.kernel.has_atomics))
-        for report, event in _early_releases(races, list(_races(backwards))) if has_signals and has_finished else ():
-            if report.follows_write(event):
-                return report.finding(event, _EARLY_RELEASE)
-            # The late warps may only load copies. If so, other values there change nothing.
-            replay(spoiled=(event.other_site, _SPOILED_FLOAT if report.is_of_floats(event) else _SPOILED_INTEGER))
-            if not results.is_unchanged(has_atomics=False):
-                return report.finding(event, _EARLY_RELEASE)
-        if is_alike:
-            return None
-        within = [(report, event) for report, event in races if event.is_in_one_block]
-        within.sort(key=lambda race: race[0].likelihood_of_copies(race[1]))
-        return next((report.finding(event) for report, event in within), None)
+
+def _programs(prepared: "Prepared", suspects: Suspects) -> list[range]:
+    total, traffic = math.prod(prepared.clusters), max(suspects.traffic, 1)
+    affordable = _MOST_TRAFFIC * total // traffic
+    if prepared.kernel.may_wait:  # what a program does then depends on those before it
+        return [range(min(total, affordable))]
+    if traffic <= _SMALL_TRAFFIC:  # in parts, as the engine's records are six times what it touches
+        step = max(total * _PART_TRAFFIC // traffic, 1)
+        return [range(first, min(first + step, total)) for first in range(0, total, step)]
+    numbers = dict.fromkeys([*sorted(suspects.programs.values()), total - 1, total // 2])
+    return [range(number, number + 1) for number in list(numbers)[: min(affordable, _MOST_PROGRAMS)]]
+
+
+def _replay(
+    prepared: "Prepared",
+    programs: Sequence[range],
+    changed: Sequence[Region],
+    memory: Sequence["Saved"],
+    note_meeting: Callable[[], None],
+) -> Finding | None:
+    def replay(**how: Any) -> list["Report"]:
+        for saved in memory:
+            saved.restore()
+        return [prepared.run(part, is_replay=True, **how) for part in programs if part]
+
+    forwards, has_signals = replay(), prepared.kernel.may_wait
+    races = list(_races(forwards))
+    if races or has_signals:
+        note_meeting()
+    if not races:
+        return None
+    results, backwards = Saved(changed), replay(is_reversed=True)
+    endings = [[report.events[-1].kind for report in reports] for reports in (forwards, backwards)]
+    has_finished = set(endings[0] + endings[1]) == {"traffic"}
+    is_alike = endings[0] == endings[1] and (not has_finished or results.is_unchanged(prepared.kernel.has_atomics))
+    for report, event in _early_releases(races, list(_races(backwards))) if has_signals and has_finished else ():
+        if report.follows_write(event):
+            return report.finding(event, _EARLY_RELEASE)
+        # The late warps may only load copies. If so, other values there change nothing.
+        replay(spoiled=(event.other_site, _SPOILED_FLOAT if report.is_of_floats(event) else _SPOILED_INTEGER))
+        if not results.is_unchanged(has_atomics=False):
+            return report.finding(event, _EARLY_RELEASE)
+    if is_alike:
+        return None
+    within = [(report, event) for report, event in races if event.is_in_one_block]
+    within.sort(key=lambda race: race[0].likelihood_of_copies(race[1]))
+    return next((report.finding(event) for report, event in within), None)
 
 
 def _races(reports: Sequence["Report"]) -> Iterator[_Race]:

@@ -37,10 +37,10 @@ struct Shadow {
     bool has_others = false;
     Stamp *stores = nullptr, *others = nullptr;
 
-    // Pages that are never touched cost nothing.
+    // Pages that are never touched cost nothing, if calloc maps new ones. It does that for any block of over 32 MB.
     void allocate(u64 first, u64 end, u32 granule, bool is_sparse = false) {
         shift = __builtin_ctz(granule), begin = first >> shift, count = (end >> shift) - begin + 1;
-        if (!(stores = (Stamp*)calloc(3 * count, sizeof(Stamp)))) throw std::bad_alloc();
+        if (!(stores = (Stamp*)calloc(3 * count + (is_sparse << 22), sizeof(Stamp)))) throw std::bad_alloc();
         others = stores + count;
         if (count > 1 << 19 && !is_sparse) madvise((void*)(u64(stores) & -4096), 3 * count * sizeof(Stamp), MADV_HUGEPAGE);
     }
