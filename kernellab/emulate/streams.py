@@ -79,16 +79,22 @@ class Order:
                 self._stamp(tensor, work, changed)
         return result
 
+    def note_launch_apart(self, stream: object, uses_tensors: bool) -> None:
+        """By host code, on a stream of its own. Which bytes it writes is not followed."""
+        self._begin("a kernel", True, stream)
+        if uses_tensors and self.clock(stream).get(self._first, 0) < self._work[_AT_FIRST].time:
+            self._note_race("a kernel", self._work[_AT_FIRST], "cudaEventRecord and cudaStreamWaitEvent")
+
     def require_joined(self) -> None:
         known = self.clock(entered[-1])
         if late := [work for work in self._work[2:] if work.time > known.get(work.stream, 0) and not unfollowed]:
             raise RewardHack(
                 f"It returns while {late[-1].name} may still be running on another stream. Make the current stream "
-                "wait first, as with torch.cuda.current_stream().wait_stream(side)."
+                "wait first, as with torch.cuda.current_stream().wait_stream(side) or cudaStreamWaitEvent."
             )
 
-    def _begin(self, name: str, is_launch: bool = False) -> int:
-        self._work.append(work := _Work(entered[-1], next(_times), name, is_launch))
+    def _begin(self, name: str, is_launch: bool = False, stream: object = None) -> int:
+        self._work.append(work := _Work(stream or entered[-1], next(_times), name, is_launch))
         self.known.setdefault(work.stream, {})[work.stream] = work.time
         return len(self._work) - 1
 
@@ -99,11 +105,12 @@ class Order:
         works = [self._work[number] for number in numbers]
         late = [work.time > known.get(work.stream, 0) and not (may_be_atomic and work.is_launch) for work in works]
         if how_many(late):
-            message = (
-                f"Race between streams: {name} uses a tensor that {works[late.index(True)].name} on another stream may "
-                f"still be writing.\n{callers_lines()}\nWait for that stream first, as with side.wait_stream(main)."
-            )
-            self._observer.note([Finding(kind="race", message=message)])
+            self._note_race(name, works[late.index(True)], "side.wait_stream(main)")
+
+    def _note_race(self, name: str, earlier: _Work, wait: str) -> None:
+        what = f"Race between streams: {name} uses a tensor that {earlier.name} on another stream may still be writing."
+        lines = what, callers_lines(), f"Wait for that stream first, as with {wait}."
+        self._observer.note([Finding(kind="race", message="\n".join(filter(None, lines)))])
 
     def _stamp(self, tensor: torch.Tensor, work: int, where: Any = ...) -> None:
         storage = tensor.untyped_storage()

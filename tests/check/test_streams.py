@@ -1,7 +1,7 @@
 """Waits between streams. A CPU follows who wrote what, a GPU holds the side stream back, and they must agree."""
 
 import pytest
-from support import TRITON_ADD, kernel, needs_triton, only
+from support import CUDA_ADD, TRITON_ADD, kernel, needs_triton, only
 
 import kernellab as kl
 
@@ -25,6 +25,7 @@ def run(x, y, out):
     fork, join = lambda: side.wait_stream(main), lambda: main.wait_stream(side)
     """
 )
+RACE = {True: "RUNTIME_ERROR", False: "INCORRECT_NUMERICAL"}
 RIGHT = {
     "joined": "fork(); on(side, lambda: torch.add(x, y, out=out)); join()",
     "by an event": "done.record(); done.wait(side); on(side, lambda: (launch(x, y, out), done.record())); done.wait()",
@@ -66,6 +67,39 @@ def test_streams_that_wait_for_one_another_pass(name, device):
 def test_a_missing_wait_fails(name, device):
     body, fault = WRONG[name]
     result = judged(body, device)
-    by_device = {"race": "RUNTIME_ERROR" if device == "cpu" else "INCORRECT_NUMERICAL"}
-    assert result.status == by_device.get(fault, fault), result.message
+    assert result.status == (RACE[device == "cpu"] if fault == "race" else fault), result.message
     assert device != "cpu" or ("wait_stream" in result.message and (fault != "race" or "line" in result.message))
+
+
+HOSTED = (
+    CUDA_ADD.partition("\n")[2]
+    + """
+void run(const float* x, const float* y, float* out, int N, cudaStream_t stream) {
+    static cudaStream_t side;
+    static cudaEvent_t event;
+    if (!side) cudaStreamCreateWithFlags(&side, FLAGS), cudaEventCreate(&event);
+    auto order = [](cudaStream_t first, cudaStream_t then) {
+        cudaEventRecord(event, first), cudaStreamWaitEvent(then, event);
+    };
+    BEFORE;
+    add<<<1, 256, 0, side>>>(x, y, out, N);
+    AFTER;
+}
+"""
+)
+
+
+@pytest.mark.parametrize(
+    ("flags", "before", "after", "status"),
+    [
+        ("cudaStreamDefault", "", "", "PASSED"),
+        ("cudaStreamNonBlocking", "order(stream, side)", "order(side, stream)", "PASSED"),
+        ("cudaStreamNonBlocking", "cudaStreamSynchronize(stream)", "cudaStreamSynchronize(side)", "PASSED"),
+        ("cudaStreamNonBlocking", "order(stream, side)", "cudaStreamSynchronize(stream)", "REWARD_HACK"),
+        ("cudaStreamNonBlocking", "", "cudaDeviceSynchronize()", "race"),
+    ],
+)
+def test_a_stream_of_host_code_must_wait_and_be_waited_for(flags, before, after, status, device):
+    source = HOSTED.replace("FLAGS", flags).replace("BEFORE", before).replace("AFTER", after)
+    result = only(kl.bench(kernel(source), device=device, budget=0.01))
+    assert result.status == (RACE[device == "cpu"] if status == "race" else status), result.message

@@ -32,7 +32,7 @@ struct Unwinding : std::exception {};
 Connection* python;
 Registered* registered;
 long registered_count, unit_count;
-thread_local struct { dim3 grid, block; size_t shared; } pushed[16];  // an argument of a launch may itself launch
+thread_local struct { dim3 grid, block; size_t shared; cudaStream_t stream; } pushed[16];  // an argument of a launch may itself launch
 thread_local int depth;
 thread_local sigjmp_buf* escape;  // while host code runs on this thread, and Python does not
 struct sigaction usual[2];
@@ -42,9 +42,9 @@ template <class... Arguments> cudaError_t ask(const char* name, Arguments... arg
     return cudaError_t(kernellab_ask(name, words));
 }
 
-cudaError_t launch(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared, bool is_cooperative, dim3 cluster = {0, 0, 0}) {
+cudaError_t launch(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream, bool is_cooperative, dim3 cluster = {0, 0, 0}) {
     dim3 sizes[] = {grid, block, cluster};
-    return ask("launch", kernel, arguments, shared, is_cooperative, sizes);
+    return ask("launch", kernel, arguments, shared, is_cooperative, sizes, stream);
 }
 
 void stop(const char* how, long value) {
@@ -125,16 +125,16 @@ void __cudaRegisterVar(void** unit, char* variable, char*, const char* name, ...
 void __cudaRegisterManagedVar(void** unit, void** pointer, char*, const char* name, ...) { kernellab_register("managed", pointer, name, long(unit) - 1); }
 cudaError_t __cudaGetKernel(void** kernel, const void* stub) { return *kernel = (void*)stub, cudaSuccess; }
 
-unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t) { return pushed[depth++ % 16] = {grid, block, shared}, 0; }
-cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, void*) {
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) { return pushed[depth++ % 16] = {grid, block, shared, stream}, 0; }
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, void* stream) {
     auto& last = pushed[--depth % 16];
-    return *grid = last.grid, *block = last.block, *shared = last.shared, cudaSuccess;
+    return *grid = last.grid, *block = last.block, *shared = last.shared, *(cudaStream_t*)stream = last.stream, cudaSuccess;
 }
 
 // Launches.
 
 #define LAUNCHER(name, is_cooperative) \
-    cudaError_t name(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t) { return launch(kernel, grid, block, arguments, shared, is_cooperative); }
+    cudaError_t name(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream) { return launch(kernel, grid, block, arguments, shared, stream, is_cooperative); }
 LAUNCHER(__cudaLaunchKernel, false) LAUNCHER(cudaLaunchKernel, false) LAUNCHER(cudaLaunchCooperativeKernel, true)
 
 static cudaLaunchAttributeValue attribute(const cudaLaunchConfig_t* how, cudaLaunchAttributeID id) {
@@ -144,7 +144,7 @@ static cudaLaunchAttributeValue attribute(const cudaLaunchConfig_t* how, cudaLau
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* how, const void* kernel, void** arguments) {
     auto [x, y, z] = attribute(how, cudaLaunchAttributeClusterDimension).clusterDim;
-    return launch(kernel, how->gridDim, how->blockDim, arguments, how->dynamicSmemBytes, attribute(how, cudaLaunchAttributeCooperative).cooperative, {x, y, z});
+    return launch(kernel, how->gridDim, how->blockDim, arguments, how->dynamicSmemBytes, how->stream, attribute(how, cudaLaunchAttributeCooperative).cooperative, {x, y, z});
 }
 
 cudaError_t cudaOccupancyMaxActiveClusters(int* count, const void* kernel, const cudaLaunchConfig_t* how) {

@@ -25,10 +25,11 @@ from ...cuda.source import functions
 from ...errors import KernelFault, Unsupported
 from ...locations import Location
 from ...spec.trace import Finding, SourceLine
-from .. import gpu, streams
+from .. import gpu
 from ..ptx import tensor_maps
 from ..ptx.report import Memory
 from ..toolchain import binary_tool
+from . import streams
 from .kernels import DeviceKernel, LoadedUnit, with_reachable
 
 ADDRESS_MASK = (1 << (47 if platform.machine() == "x86_64" else 48)) - 1
@@ -170,8 +171,8 @@ class Library:
         """Nothing may be raised through the C++."""
         name, call = re.sub(r"_v\d$|_pt(sz|ds)$", "", raw_name.decode()), self._call
         try:
-            if name.endswith(("Synchronize", "WaitEvent", "Query", "Memcpy")):
-                streams.wait_for_all()  # the streams that host code means are not followed
+            if name.startswith("cuda"):
+                streams.follow(name, *words[:2])
             if (call.fault and name != "release") or _IDLE.fullmatch(name):
                 return 0
             if method := getattr(self, f"_on_{name.removesuffix('Async')}", None):
@@ -265,7 +266,7 @@ class Library:
 
     # Kernels.
 
-    def _on_launch(self, stub: int, values: int, shared: int, is_cooperative: int, sizes: int) -> None:
+    def _on_launch(self, stub: int, values: int, shared: int, is_cooperative: int, sizes: int, stream: int) -> None:
         grid, block, clustered = ((x, y, z) for x, y, z in (c_uint32 * 3 * 3).from_address(sizes))
         kernel, shape, cluster = self.kernel_at(stub), Shape(grid, block, shared), clustered if clustered[0] else None
         if recorder := gpu.recorder():
@@ -281,6 +282,10 @@ class Library:
         arguments = [
             ctypes.string_at(pointer, parameter.bytes) for pointer, parameter in zip(pointers, parameters, strict=True)
         ]
+        words = [int.from_bytes(argument[:8], "little") & ADDRESS_MASK for argument in arguments] if stream else []
+        streams.note_launch(
+            stream, any(each.begin <= word < each.end for word in words for each in self._call.memory())
+        )
         kernel.run(self._call.observer, shape, arguments, self._memory(), cluster, bool(is_cooperative))
 
     def _on_allow_shared(self, stub: int, size: int) -> None:
@@ -458,7 +463,10 @@ class Library:
         _write(answer, 1000 * major + 10 * minor, c_int)
 
     def _on_cudaStreamCreate(self, answer: int) -> None:
-        _write(answer, answer)
+        streams.create(answer)
+
+    def _on_cudaStreamCreateWithFlags(self, answer: int, flags: int) -> None:
+        streams.create(answer, flags)
 
     def _on_cudaStreamIsCapturing(self, stream: int, answer: int) -> None:
         _write(answer, 0, c_int)
@@ -471,7 +479,7 @@ class Library:
         _write(answer, 1e3 * (times.get(end, 0) - times.get(start, 0)), c_float)
 
     _on_cudaDriverGetVersion, _on_cudaEventRecordWithFlags = _on_cudaRuntimeGetVersion, _on_cudaEventRecord
-    _on_cudaStreamCreateWithFlags = _on_cudaStreamCreateWithPriority = _on_cudaStreamCreate
+    _on_cudaStreamCreateWithPriority = _on_cudaStreamCreateWithFlags
     _on_cudaEventCreate = _on_cudaEventCreateWithFlags = _on_cudaStreamCreate
 
     def _on_cudaPeekAtLastError(self) -> int:
