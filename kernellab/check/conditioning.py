@@ -13,7 +13,9 @@ from .answer import Answer, Tensors
 from .choices import Choosing
 from .compare import Allowance, bits_of, spread_sample
 
-_TRIALS = 16
+_TRIALS, _NOISE_PERIOD = 16, 65521  # a prime, so that no two rows get the same noise
+_JUDGED_AFTER = 0, 1, 4, _TRIALS
+"""A trial only excuses more, and a comparison costs as much as a trial."""
 _ILL_CONDITIONED = 4
 """The tolerance is about eight roundings. So at this many times it, one rounding of the inputs takes half of it."""
 _ENOUGH_FOR_A_MEAN = 256
@@ -67,10 +69,11 @@ def excused(
             mode = Choosing(answer, shuffle=chance) if trial % 2 else _Rounding(step / 2, chance)
             yield answer.rerun(_moved_inputs(answer.inputs, leeway.rounded, step, chance), mode=mode)
 
-    for other in others():
+    for count, other in enumerate(others()):
         for name in other.keys() & names:
-            moved[name] = moved[name].maximum((other[name].double() - own[name]).abs())
-        yield expected | {name: excusing(name) for name in names}
+            moved[name] = moved[name].maximum((other[name].double() - own[name]).abs_())
+        if count in _JUDGED_AFTER:
+            yield expected | {name: excusing(name) for name in names}
 
 
 class _Rounding(compat.EagerMode):
@@ -91,8 +94,10 @@ class _Rounding(compat.EagerMode):
 
 
 def _moved(value: torch.Tensor, step: float, chance: torch.Generator) -> torch.Tensor:
-    noise = torch.rand(value.shape, generator=chance, dtype=torch.float64, device="cpu").to(value.device)
-    return (value.detach() * noise.mul_(2 * step).add_(1 - step)).to(value.dtype)
+    count, dtype = value.numel(), torch.float64 if value.element_size() > 4 else torch.float32
+    noise = torch.rand(min(count, _NOISE_PERIOD), generator=chance, dtype=torch.float64, device="cpu")
+    factors = noise.mul_(2 * step).add_(1 - step).to(value.device, dtype).repeat(count // _NOISE_PERIOD + 1)
+    return (value.detach() * factors[:count].view(value.shape)).to(value.dtype)
 
 
 def _moved_inputs(
