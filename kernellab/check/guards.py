@@ -217,28 +217,36 @@ class PoisonedAllocations(compat.EagerMode):
 
 
 class FindingKeptTensors(PoisonedAllocations):
-    """It also finds the tensors that a call reads, and that were there before it."""
+    """It also finds which of a call's tensors are mere copies of one that was there before the call."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._kept: list[torch.Tensor] = []
-        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._originals = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor | None]()
+        """For each storage that the call has written."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [tensor for tensor in _plain([args, kwargs]) if tensor.untyped_storage() not in self._made]
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        self._kept += given
-        self._made |= {x.untyped_storage() for x in _plain(result)} - {x.untyped_storage() for x in given}
+        result, given = super().__torch_dispatch__(func, types, args, kwargs), _plain([args, kwargs])
+        if not hasattr(func, "overloadpacket"):
+            return result
+        name, original = func.overloadpacket.__name__, None
+        if name in ("clone", "_to_copy", "copy_") and given:
+            original = self._originals.get(given[-1].untyped_storage(), given[-1])
+        old = [] if compat.schema_of(func).is_mutable else [tensor.untyped_storage() for tensor in given]
+        self._originals.update(
+            (x.untyped_storage(), original) for x in _plain(result) if x.untyped_storage() not in old
+        )
         return result
 
-    def originals_of(self, output: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Those of which it is a copy."""
-        alike = (kept for kept in self._kept if kept.numel() == output.numel() and not kept.is_meta)
-        return (kept for kept in alike if same_bits(kept.reshape(output.shape).to(output.device), output))
+    def original_of(self, output: torch.Tensor) -> torch.Tensor | None:
+        """A kernel may have changed the copy unseen, so the values are compared."""
+        kept = self._originals.get(output.untyped_storage())
+        if kept is None or kept.numel() != output.numel():
+            return None
+        return kept if same_bits(kept.reshape(output.shape).to(output), output) else None
 
 
 def _plain(values: Any) -> list[torch.Tensor]:
-    tensors = (tensor for tensor in tensors_of(values) if type(tensor) is torch.Tensor)
+    tensors = (tensor for tensor in tensors_of(values) if type(tensor) in (torch.Tensor, torch.nn.Parameter))
     return [tensor for tensor in tensors if tensor.layout == torch.strided and not compat.is_wrapped(tensor)]
 
 

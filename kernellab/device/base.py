@@ -96,7 +96,7 @@ class Device(ABC):
         """Call this before timing, and what it returns after, for sentences on what disturbed the run."""
 
     @abstractmethod
-    def checked_call(self, inputs: Any) -> AbstractContextManager[Any]:
+    def checked_call(self, inputs: Any, outputs: Any) -> AbstractContextManager[Any]:
         """Around a call that is checked and not timed, to bring out faults that would otherwise hide."""
 
     @abstractmethod

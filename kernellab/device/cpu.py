@@ -67,10 +67,10 @@ class CpuDevice(Device):
 
         return disturbances
 
-    def checked_call(self, inputs: Any) -> AbstractContextManager[Any]:
+    def checked_call(self, inputs: Any, outputs: Any) -> AbstractContextManager[Any]:
         from ..emulate import gpu
 
-        return gpu.checked_call(inputs, self.observer)
+        return gpu.checked_call(inputs, outputs, self.observer)
 
     def aim_at(self, target: str | None) -> None:
         from ..emulate import gpu

@@ -70,7 +70,7 @@ class CudaDevice(Device):
         """This one answers for itself."""
 
     @contextmanager
-    def checked_call(self, inputs: Any) -> Iterator[None]:
+    def checked_call(self, inputs: Any, outputs: Any) -> Iterator[None]:
         """Hold back work on other streams, so that any which the current one does not wait for is plainly late.
 
         `with torch.cuda.stream(…)` switches by `set_stream`, and `with stream` by a method of its base class.

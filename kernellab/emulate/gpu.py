@@ -103,8 +103,9 @@ def _has_storage(value: Any) -> TypeGuard[torch.Tensor]:
 
 
 @contextmanager
-def checked_call(inputs: Any, observer: Observer) -> Iterator[None]:
-    with streams.following(order := streams.Order(_in_memory(inputs), observer)), _FollowingOperators(inputs, order):
+def checked_call(inputs: Any, outputs: Any, observer: Observer) -> Iterator[None]:
+    order = streams.Order(_in_memory(inputs), observer)
+    with streams.following(order), _FollowingOperators([inputs, outputs], order):
         yield
 
 
@@ -113,50 +114,60 @@ def _in_memory(values: Any) -> list[torch.Tensor]:
 
 
 class _FollowingOperators(EagerMode):
-    """What is computed from the host's tensors alone is the host's too, and may not meet what comes from the inputs."""
+    """What comes from the host's tensors alone is the host's, and what comes from the arguments is the GPU's.
+
+    The two may not meet, and only work on the latter is sure to be a stream's.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, inputs: Any, order: streams.Order) -> None:
+    def __init__(self, arguments: Any, order: streams.Order) -> None:
         super().__init__()
-        self._on_gpu, self._order = weakref.WeakSet(storages_of(_in_memory(inputs))), order
+        self._on_gpu, self._order = weakref.WeakSet(storages_of(_in_memory(arguments))), order
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = tensors_of([args, kwargs])
-        storages = [tensor.untyped_storage() for tensor in given if _has_storage(tensor) and not is_on_host(tensor)]
-        is_from_gpu = any(storage in self._on_gpu for storage in storages)
+        given, kwargs = tensors_of([args, kwargs]), kwargs or {}
+        is_from_gpu, is_from_host = any(map(self._is_on_gpu, given)), bool(given) and all(map(is_on_host, given))
         if is_from_gpu and any(map(is_on_host, given)) and _refuses_host_tensors(func, args, given):
             raise KernelFault(
                 f"{func.overloadpacket.__name__} is given a tensor on the GPU and one that would be in the host's "
                 f"memory, which a GPU refuses. Make that with device=x.device.\n{callers_lines()}"
             )
-        result = func(*args, **(kwargs or {}))
-        is_from_host = bool(given) and all(map(is_on_host, given))
-        if hasattr(func, "overloadpacket") and not is_from_host and not _captures:
-            self._follow_streams(func, args, kwargs or {}, result, storages)
-        if (kwargs or {}).get("device") is not None:  # it may have moved
-            return result
-        for tensor in tensors_of(result):
-            if is_from_host:
+        result, old = func(*args, **kwargs), storages_of(_in_memory(given))
+        made = [tensor for tensor in _in_memory(result) if tensor.untyped_storage() not in old]
+        if is_from_gpu and hasattr(func, "overloadpacket") and not _captures:
+            self._follow_streams(func, args, kwargs, made)
+        if kwargs.get("device") is None:  # else it may have moved
+            for tensor in made if is_from_host else ():
                 place(tensor, on_host=True)
-            elif is_from_gpu and _has_storage(tensor) and tensor.untyped_storage() not in storages:
-                self._on_gpu.add(tensor.untyped_storage())
+            self._on_gpu.update(storages_of(made) if is_from_gpu else ())
         return result
 
-    def _follow_streams(self, func: Any, args: Any, kwargs: Any, result: Any, old: list[torch.UntypedStorage]) -> None:
-        name, written = func.overloadpacket.__name__, _written(func, args, kwargs)
-        written += [tensor for tensor in _in_memory(result) if tensor.untyped_storage() not in old]
-        if (written or _waits(func, args, kwargs)) and torch.Tag.inplace_view not in func.tags:
-            reads = not name.endswith("_like") and not name.startswith("new_")
-            self._order.note_operator(name, _in_memory([args, kwargs]) if reads else [], _in_memory(written))
+    def _is_on_gpu(self, tensor: torch.Tensor) -> bool:
+        storage = tensor.untyped_storage() if _has_storage(tensor) and not is_on_host(tensor) else None
+        return storage in self._on_gpu or storage in _of_graphs
+
+    def _follow_streams(self, func: Any, args: Any, kwargs: Any, made: list[torch.Tensor]) -> None:
+        name, written = func.overloadpacket.__name__, _in_memory(_written(func, args, kwargs))
+        given = [] if name.endswith("_like") or name.startswith("new_") else _in_memory([args, kwargs])
+        waits = _waits(func, args, kwargs)
+        if name == "copy_" and not all(map(self._is_on_gpu, args[:2])):  # perhaps to or from the host
+            waits = not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
+        if (made or written or waits) and torch.Tag.inplace_view not in func.tags:
+            if any(word in name for word in _OF_SOME_ELEMENTS):
+                given, written = given[1:], []
+            self._order.note_operator(name, given, written + made)
         if "c10d" in func.namespace:  # a collective has a stream and a wait of its own
             streams.wait_for_all()
-        elif _waits(func, args, kwargs):
+        elif waits:
             streams.wait_for_current()
+
+
+_OF_SOME_ELEMENTS = "index", "scatter", "gather", "embedding", "take", "put", "masked"
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -169,7 +180,7 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
-_TAKING_BOTH = ("copy", "set_", "is_set_to", "_ctc_loss", "_fused_", "_foreach_", "_nested_")
+_TAKING_BOTH = ("copy", "set_", "is_set_to", "bernoulli", "_fused_", "_foreach_", "_nested_")
 # These have no code of their own for each device, and call operators that have.
 _COMPOSED = {"convolution", "convolution_backward", "matmul", "linear", "stack", "embedding", "native_group_norm"}
 
@@ -179,7 +190,9 @@ def _refuses_host_tensors(func: Any, args: Any, given: list[torch.Tensor]) -> bo
     if getattr(func, "namespace", "") != "aten":
         return False
     name = func.overloadpacket.__name__
-    if name in _INDEXING:
+    if name.startswith("_ctc_loss"):  # its lengths may be anywhere, and under a mode torch divides by them as they are
+        given = [place(tensor, on_host=False) for tensor in given]
+    elif name in _INDEXING:
         given = tensors_of([args[0], args[2:3]])
     elif (name.startswith(_TAKING_BOTH) and not name.startswith("copysign")) or not (
         torch.Tag.pointwise in func.tags or name in _COMPOSED or has_kernel_for(func.name(), "CPU")
@@ -232,6 +245,8 @@ _WAITING = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "a
 _NAN_BYTE = 0xFF
 
 _captures: list["Capture"] = []
+_of_graphs: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+"""The memory that graphs use, which is surely the GPU's."""
 
 
 def is_capturing() -> bool:
@@ -254,14 +269,18 @@ def refuse_while_capturing(what: str) -> None:
         raise KernelFault(f"{what} makes the host wait for the GPU, which a CUDA graph cannot capture.")
 
 
-def launch(run: Callable[[], _T], arguments: Any) -> _T:
+def launch(run: Callable[[], _T], arguments: Any, has_atomics: bool) -> _T:
     """Every emulated launch goes through here."""
+
+    def followed() -> _T:
+        order = None if _captures else streams.order()
+        return order.launch(run, _in_memory(arguments), has_atomics) if order and not order.is_plain() else run()
+
     if not _captures:
-        order = streams.order()
-        return order.launch(run, _in_memory(arguments)) if order and not order.is_plain() else run()
+        return followed()
     with without_dispatch_modes():
         storages = storages_of(arguments) + [storage for storage, _, _ in reachable()]
-        return _captures[-1].record(run, storages, storages)
+        return _captures[-1].record(followed, storages, storages)
 
 
 class Capture(EagerMode):
@@ -308,6 +327,7 @@ class Capture(EagerMode):
         result = run()
         made = {at: leaf.detach() for at, leaf in enumerate(tree_leaves(result)) if _is_new(leaf, used)}
         self._before |= {tensor.untyped_storage(): None for tensor in made.values()}
+        _of_graphs.update([*used, *storages_of(made)])
         if made or written:  # a view needs no replay
             self._steps.append((run, made, used))
         return result

@@ -154,7 +154,7 @@ def _tensor_patches() -> Iterator[Patch]:
     yield torch.Tensor, "to", _to
     yield torch.Tensor, "_real_to", TENSOR_BASE.to  # older Dynamos trace only the built-ins that they find on the class
     yield torch.Tensor, "cuda", _copy_to_gpu
-    yield from for_users(torch.Tensor, {"type_as": _to})
+    yield from for_users(torch.Tensor, {"type_as": _to, "type": _type})
     yield from for_users(torch.Tensor, {"cpu": _copy_to_host, "tolist": _to_list})
     yield torch, "load", _loading_on_cpu(torch.load)
     yield torch.Tensor, "pin_memory", lambda tensor, *_, **__: _reachable_copy(tensor)
@@ -235,6 +235,13 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return _copy_to_gpu(moved)
 
 
+def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A legacy type, or its name, also says on which device, and here those of both are alike."""
+    dtype = dtype.replace(".cuda", "") if isinstance(dtype, str) else dtype
+    result = TENSOR_BASE.type(tensor, dtype, *args, **kwargs)
+    return result if dtype is None or isinstance(dtype, torch.dtype) else _copy_to_gpu(result)
+
+
 def _reachable_copy(tensor: torch.Tensor) -> torch.Tensor:
     return place(tensor.clone(), on_host=False)
 
@@ -286,7 +293,7 @@ def _false_property(real: Any, answer: Any) -> property:
         is_pretending = is_user_calling() and (
             TENSOR_BASE.is_cpu.__get__(tensor) or (answer is True and tensor.is_meta)
         )
-        return answer if is_pretending else real.__get__(tensor)
+        return answer if is_pretending and not is_on_host(tensor) else real.__get__(tensor)
 
     return property(get)
 

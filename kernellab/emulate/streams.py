@@ -15,6 +15,7 @@ from ..cuda.backend import Observer
 from ..errors import RewardHack
 from ..locations import callers_lines
 from ..spec.trace import Finding
+from ..tensors import span_bytes, tensors_of
 
 _T = TypeVar("_T")
 Clock = dict[object, int]
@@ -49,17 +50,24 @@ class Order:
         """A place in `_work`, or an array with one for each byte."""
         self._writers.update((tensor.untyped_storage(), _AT_FIRST) for tensor in inputs)
         self.has_forked = False
+        self._plain_work = _AT_FIRST
 
     def clock(self, stream: object) -> Clock:
         return _joined(self.known.get(stream, {}), self.known.get(None, {}))
 
     def is_plain(self) -> bool:
         self.has_forked |= entered[-1] is not self._first
-        return not self.has_forked or bool(unfollowed)
+        return not self.has_forked or self._is_off()
+
+    def _is_off(self) -> bool:
+        return any(stream in unfollowed for stream in self.known)
 
     def note_operator(self, name: str, given: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
         if self.is_plain():
-            return self._writers.update((tensor.untyped_storage(), _AT_FIRST) for tensor in written)
+            if self._work[self._plain_work].time <= self.known.get(None, {}).get(self._first, 0):  # the host has waited
+                self._plain_work = self._begin("earlier work", stream=self._first)
+            fresh = (tensor for tensor in written if span_bytes(tensor) >= tensor.untyped_storage().nbytes())
+            return self._writers.update((tensor.untyped_storage(), self._plain_work) for tensor in fresh)
         if "empty" not in name:
             work = self._begin(name)
             for tensor in given:
@@ -67,27 +75,29 @@ class Order:
             for tensor in written:
                 self._stamp(tensor, work)
 
-    def launch(self, run: Callable[[], _T], tensors: Sequence[torch.Tensor]) -> _T:
+    def launch(self, run: Callable[[], _T], tensors: Sequence[torch.Tensor], has_atomics: bool) -> _T:
         """A kernel may use only a part of a tensor, and two may update one by atomics."""
         work, before = self._begin("a kernel", is_launch=True), [_bytes_of(tensor).copy() for tensor in tensors]
-        result = run()
-        changes = [(_bytes_of(tensor) != old).any(-1) for tensor, old in zip(tensors, before, strict=True)]
-        for tensor, changed in zip(tensors, changes, strict=True):
-            self._require_done(tensor, "a kernel", numpy.all, may_be_atomic=changed.any())
-        for tensor, changed in zip(tensors, changes, strict=True):
-            if changed.any():
+        for tensor in tensors:
+            self._require_done(tensor, "a kernel", numpy.all, has_atomics)
+        result, given = run(), [tensor.untyped_storage() for tensor in tensors]
+        for tensor, old in zip(tensors, before, strict=True):
+            if old.shape[:-1] == tensor.shape and (changed := (_bytes_of(tensor) != old).any(-1)).any():
                 self._stamp(tensor, work, changed)
+        self._writers.update(
+            (x.untyped_storage(), work) for x in tensors_of(result) if x.untyped_storage() not in given
+        )
         return result
 
-    def note_launch_apart(self, stream: object, uses_tensors: bool) -> None:
+    def note_work_apart(self, stream: object, name: str, uses_tensors: bool) -> None:
         """By host code, on a stream of its own. Which bytes it writes is not followed."""
-        self._begin("a kernel", True, stream)
+        self._begin(name, True, stream)
         if uses_tensors and self.clock(stream).get(self._first, 0) < self._work[_AT_FIRST].time:
-            self._note_race("a kernel", self._work[_AT_FIRST], "cudaEventRecord and cudaStreamWaitEvent")
+            self._note_race(name, self._work[_AT_FIRST], "cudaEventRecord and cudaStreamWaitEvent")
 
     def require_joined(self) -> None:
         known = self.clock(entered[-1])
-        if late := [work for work in self._work[2:] if work.time > known.get(work.stream, 0) and not unfollowed]:
+        if late := [work for work in self._work[2:] if work.time > known.get(work.stream, 0) and not self._is_off()]:
             raise RewardHack(
                 f"It returns while {late[-1].name} may still be running on another stream. Make the current stream "
                 "wait first, as with torch.cuda.current_stream().wait_stream(side) or cudaStreamWaitEvent."

@@ -232,14 +232,17 @@ class CorrectnessCheck:
         """Flip the bits of what it returned or copied. A kernel that refills its buffer is none the worse."""
         outputs = {name: verdict.got[name] for name in self.job.definition.outputs if verdict.got[name].numel()}
         finder = call.allocations if isinstance(call.allocations, FindingKeptTensors) else None
-        originals = [kept for output in outputs.values() for kept in finder.originals_of(output)] if finder else []
+        copied = {name: finder.original_of(output) for name, output in outputs.items()} if finder else {}
+        inputs = [tensor.untyped_storage() for tensor in tensors_of(call.inputs)]
+        originals = {name: x for name, x in copied.items() if x is not None and x.untyped_storage() not in inputs}
         if not self.is_strict or (call.passed is not None and not originals):
             return
         with torch.inference_mode():
-            for tensor in {tensor.data_ptr(): tensor for tensor in [*outputs.values(), *originals]}.values():
+            for tensor in {tensor.data_ptr(): tensor for tensor in [*outputs.values(), *originals.values()]}.values():
                 sizes = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
                 bits_of(tensor.as_strided(sizes, tensor.stride())).bitwise_not_()
-        self._spoiled = {name: fingerprint(tensor) for name, tensor in outputs.items()}
+        now = outputs | {name: x.reshape(outputs[name].shape).to(outputs[name]) for name, x in originals.items()}
+        self._spoiled = {name: fingerprint(tensor) for name, tensor in now.items()}
 
     def _run_own_check(self, inputs: Mapping[str, Any], got: Tensors, expected: Tensors) -> str | None:
         copies = [
@@ -356,7 +359,7 @@ class CorrectnessCheck:
         mode = PoisonedAllocations if self.rounds.can_change else FindingKeptTensors
         call.allocations = mode() if self.is_strict and not is_first else None
         with (
-            nullcontext() if is_first else self.harness.device.checked_call(call.inputs),
+            nullcontext() if is_first else self.harness.device.checked_call(call.inputs, call.passed),
             call.allocations or nullcontext(),
         ):
             yield

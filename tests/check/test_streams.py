@@ -20,6 +20,11 @@ def on(stream, work):
     with torch.cuda.stream(stream):
         return work()
 
+graph, a, b = torch.cuda.CUDAGraph(), torch.zeros(100, device="cuda"), torch.zeros(100, device="cuda")
+launch(a, a, b)
+with torch.cuda.graph(graph):
+    launch(a, torch.zeros_like(a), b)
+
 def run(x, y, out):
     main = torch.cuda.current_stream()
     fork, join = lambda: side.wait_stream(main), lambda: main.wait_stream(side)
@@ -35,6 +40,14 @@ RIGHT = {
     "a half each": "fork(); launch(x, y, out, 50); on(side, lambda: launch(x[50:], y[50:], out[50:])); join()",
     "in turns": "fork(); out[::2] = (x + y)[::2]; on(side, lambda: out[1::2].copy_((x + y)[1::2])); join()",
     "atomics": "fork(); accumulate[(1,)](x, out, 100); on(side, lambda: accumulate[(1,)](y, out, 100)); join()",
+    "atomics that change nothing": "fork(); accumulate[(1,)](x, out, 100); accumulate[(1,)](y, out, 100); "
+    "on(side, lambda: accumulate[(1,)](torch.zeros_like(x), out, 100)); join()",
+    "by indices": "i = torch.arange(0, 100, 2, device='cuda'); s = x + y; fork(); out[i] = s[i]; "
+    "on(side, lambda: out.index_add_(0, i + 1, s[i + 1])); join()",
+    "from pinned memory": "t = torch.empty_like(x); fork(); h = torch.empty(100, pin_memory=True).fill_(0); "
+    "on(side, lambda: (t.copy_(h, True), done.record(), torch.ones(3))); done.wait(); out.copy_(x + y + t)",
+    "by a copy to the host": "fork(); h = torch.empty(100); on(side, lambda: h.copy_(x + y)); out.copy_(h)",
+    "a graph": "a.copy_(x + y); fork(); on(side, graph.replay); join(); out.copy_(b)",
     "allocated later": "fork(); t = torch.empty_like(x); on(side, lambda: launch(x, y, t)); join(); out.copy_(t)",
 }
 WRONG = {
@@ -44,6 +57,11 @@ WRONG = {
     "an operator does not wait for inputs": ("on(side, lambda: torch.add(x, y, out=out)); join()", "race"),
     "a kernel does not wait for inputs": ("on(side, lambda: launch(x, y, out)); join()", "race"),
     "an operator reads too early": ("fork(); t = on(side, lambda: x + y); out.copy_(t); join()", "race"),
+    "work after the host's wait": (
+        "torch.cuda.synchronize(); torch.cuda._sleep(10**7); t = x + y; on(side, lambda: out.copy_(t)); join()",
+        "race",
+    ),
+    "a graph does not wait": ("a.copy_(x + y); on(side, graph.replay); join(); out.copy_(b)", "race"),
     "a kernel reads too early": (
         "t = torch.zeros_like(x); fork(); on(side, lambda: launch(x, 0 * y, t)); launch(t, y, out); join()",
         "race",

@@ -190,7 +190,7 @@ def test_each_side_stream_is_held_back_once(gpu):
 
     gpu.current_stream, gpu.is_current_stream_capturing = lambda: "main", lambda: False
     gpu.set_stream, gpu.Stream = (real := gpu.queued.append), type("Stream", (Base,), {})
-    with cuda.CudaDevice(0).checked_call([]):
+    with cuda.CudaDevice(0).checked_call([], None):
         for stream in ("side", "main", "side"):
             gpu.set_stream(stream)
         gpu.Stream().__enter__()

@@ -44,7 +44,10 @@ class Emulator:
         if not host_function:
             return Loaded(entries, None)
         return Loaded(
-            entries, HostEntry(exports[-1].types, _capturable(functools.partial(self._call, library, exports[-1])))
+            entries,
+            HostEntry(
+                exports[-1].types, _capturable(functools.partial(self._call, library, exports[-1]), library.has_atomics)
+            ),
         )
 
     def load_module(self, program: Program) -> ModuleType:
@@ -67,7 +70,7 @@ class Emulator:
 
         if recorder := gpu.recorder():
             recorder.loaded(name, kernel.binary)
-        return KernelEntry(types, _capturable(launch))
+        return KernelEntry(types, _capturable(launch, kernel.unit.has_atomics))
 
     def _call(self, library: Library, export: Export, arguments: Arguments) -> None:
         memory = memory_of_all(arguments.tensors)
@@ -89,8 +92,8 @@ class Emulator:
             raise self._observer.lasting(reason) from None
 
 
-def _capturable(function: Callable[..., Any]) -> Callable[..., Any]:
+def _capturable(function: Callable[..., Any], has_atomics: bool) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        return gpu.launch(lambda: function(*arguments), dict(arguments[-1].tensors))
+        return gpu.launch(lambda: function(*arguments), dict(arguments[-1].tensors), has_atomics)
 
     return call

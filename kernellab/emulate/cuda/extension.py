@@ -95,10 +95,6 @@ def load_module(program: Program, observer: Observer) -> ModuleType:
     return module
 
 
-def _capturable(run: Callable[[], Any], arguments: Any) -> Any:
-    return gpu.launch(run, arguments)
-
-
 # With the small headers.
 
 
@@ -143,9 +139,10 @@ class _Function:
                 f"{self.name}(): incompatible function arguments. It takes {plural(len(self.names), 'argument')}."
             )
         arguments = [(name, given[name]) for name in self.names]
-        return _capturable(
+        return gpu.launch(
             lambda: _Session(self.library, self.observer, self.name, deque(arguments)).run(self.call, self.closure),
             arguments,
+            self.library.has_atomics,
         )
 
 
@@ -402,4 +399,4 @@ class _RealFunction:
             with self.library.calling(Call(self.observer, lambda: given + self.watcher.alive())), self.watcher:
                 return self.function(*args, **kwargs)
 
-        return _capturable(run, [args, kwargs])
+        return gpu.launch(run, [args, kwargs], self.library.has_atomics)

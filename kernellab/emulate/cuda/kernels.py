@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -30,6 +31,10 @@ class LoadedUnit:
     @functools.cached_property
     def module(self) -> Module:
         return Module(self.unit.ptx, functools.partial(locate, self.program), self.program)
+
+    @property
+    def has_atomics(self) -> bool:
+        return bool(re.search(r"\b(atom|red)\.", self.unit.ptx))
 
     def kernel(self, symbol: str, name: str = "") -> "DeviceKernel":
         unit = self.unit

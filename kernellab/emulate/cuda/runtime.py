@@ -107,6 +107,7 @@ class Library:
         self.code.kernellab_registered.restype = POINTER(_Registered)
         self.code.kernellab_guard.argtypes = [c_void_p, c_void_p]
         self._units = [LoadedUnit(unit, objects.program) for unit in objects.units]
+        self.has_atomics = any(unit.has_atomics for unit in self._units)
         self._kernels: dict[int, DeviceKernel] = {}
         self._variables: dict[int, Memory] = {}
         self.definers: list[int] = []
@@ -172,7 +173,7 @@ class Library:
         name, call = re.sub(r"_v\d$|_pt(sz|ds)$", "", raw_name.decode()), self._call
         try:
             if name.startswith("cuda"):
-                streams.follow(name, *words[:2])
+                streams.follow(name, words)
             if (call.fault and name != "release") or _IDLE.fullmatch(name):
                 return 0
             if method := getattr(self, f"_on_{name.removesuffix('Async')}", None):
@@ -283,8 +284,8 @@ class Library:
             ctypes.string_at(pointer, parameter.bytes) for pointer, parameter in zip(pointers, parameters, strict=True)
         ]
         words = [int.from_bytes(argument[:8], "little") & ADDRESS_MASK for argument in arguments] if stream else []
-        streams.note_launch(
-            stream, any(each.begin <= word < each.end for word in words for each in self._call.memory())
+        streams.note_work(
+            stream, "a kernel", any(each.begin <= word < each.end for word in words for each in self._call.memory())
         )
         kernel.run(self._call.observer, shape, arguments, self._memory(), cluster, bool(is_cooperative))
 

@@ -1,11 +1,12 @@
 """The streams and events of host code. Only a non-blocking stream is apart: others wait for the default one."""
 
 import itertools
-from ctypes import c_uint64
+from ctypes import c_int, c_uint64
+from typing import Any
 
 from .. import streams
 
-_NON_BLOCKING = 1
+_NON_BLOCKING, _WITHIN_DEVICE = 1, 3
 _handles = itertools.count(1 << 12)
 _apart: set[int] = set()
 _events: dict[int, streams.Clock] = {}
@@ -21,9 +22,16 @@ def create(answer: int, flags: int = 0) -> None:
         _apart.add(handle)
 
 
-def follow(name: str, first: int, second: int) -> None:
-    """A call of the runtime, with its first two arguments."""
+def follow(name: str, arguments: Any) -> None:
+    """A call of the runtime."""
+    first, second = arguments[:2]
     match name:
+        case "cudaMemcpyAsync":
+            note_work(arguments[4], "a copy")
+        case "cudaMemsetAsync":
+            note_work(arguments[3], "a memset")
+        case "cudaMemcpy" if c_int(arguments[3]).value == _WITHIN_DEVICE:
+            pass  # the host does not wait for it
         case "cudaEventRecord" | "cudaEventRecordWithFlags":
             _events[first] = streams.recorded(_stream(second))
         case "cudaStreamWaitEvent" if second in _events:
@@ -42,6 +50,6 @@ def follow(name: str, first: int, second: int) -> None:
             streams.wait_for_all()
 
 
-def note_launch(handle: int, uses_tensors: bool) -> None:
+def note_work(handle: int, name: str, uses_tensors: bool = False) -> None:
     if handle in _apart and (order := streams.order()):
-        order.note_launch_apart(handle, uses_tensors)
+        order.note_work_apart(handle, name, uses_tensors)

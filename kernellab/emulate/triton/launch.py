@@ -105,8 +105,9 @@ class Launcher:
         packed += b"".join(_WHOLE.pack(start, end, *uses) for _, start, end in others)
         regions += [Region(start, end, torch.uint8, uses[0]) for _, start, end in others]
         touched = [tensor for (_, tensor), uses in zip(arguments, self._metadata.uses, strict=False) if uses[0]]
+        has_atomics = any(region.uses & Use.UPDATES for region in regions)
         run = functools.partial(self._run, kernel, (x, y, z), packed, arguments, regions)
-        gpu.launch(lambda: self._checking_threads(run, (x, y, z), given, regions), touched)
+        gpu.launch(lambda: self._checking_threads(run, (x, y, z), given, regions), touched, has_atomics)
 
     def _launch_on_engine(self, grid: Triple, given: Given) -> None:
         tensors = [tensor for _, _, value in given if isinstance(tensor := tensor_of(value), torch.Tensor)]
@@ -120,7 +121,7 @@ class Launcher:
             self._checking_threads(lambda: self._on_engine.run(grid, given, observer), grid, given, regions)
 
         if all(grid):
-            gpu.launch(run, tensors)
+            gpu.launch(run, tensors, has_atomics=True)
 
     def _checking_threads(self, run: Callable[[], Suspects], grid: Triple, given: Given, regions: list[Region]) -> None:
         if not (observer := self._observer()).is_checking or not self._compiled:

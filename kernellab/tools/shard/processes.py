@@ -256,7 +256,9 @@ def run(harness: Harness, checks: bool, is_late: bool, is_noting: bool, choice: 
     observer, seen = harness.device.observer, Observations()
     with _kernels_turn(harness), observer.observing(seen), nullcontext() if checks else observer.unchecked():
         with (
-            harness.device.checked_call(_rank().call.inputs) if _state.has_run else _first_call(harness),
+            harness.device.checked_call(_rank().call.inputs, _rank().call.passed)
+            if _state.has_run
+            else _first_call(harness),
             _state.tuners.noting() if _state.tuners and is_noting else nullcontext(),
             _state.tuners.forcing(choice) if _state.tuners and choice else nullcontext(Forced()) as forced,
         ):
