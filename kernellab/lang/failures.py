@@ -1,6 +1,7 @@
 """Putting an exception from a user's code into words, with their lines and none of ours."""
 
 import os
+import errno
 import re
 import shutil
 import traceback
@@ -109,7 +110,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
     # On a CPU, torch has no exception type for it.
     from_torch = type(error) is RuntimeError and "DefaultCPUAllocator: can't allocate memory" in str(error)
-    return from_torch or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    from_system = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    return from_torch or from_system or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _lines_of(error: BaseException) -> str:

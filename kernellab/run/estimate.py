@@ -20,7 +20,7 @@ from ..device.lazy import LARGE_WORKLOAD_BYTES, LazyTensors
 from ..device.memory import allocate_outputs
 from ..errors import Unsupported
 from ..lang.base import Built
-from ..lang.failures import translate
+from ..lang.failures import is_out_of_memory, translate
 from ..lang.python import compiles, reference_solution
 from ..spec.estimate import LaunchEstimate
 from ..spec.expressions import parse_expression
@@ -69,7 +69,7 @@ def estimate(harness: Harness, job: Job, was_run: bool) -> Sampled:
         if fault.status == Status.COMPILE_ERROR and not translate(error):  # a sample only has a build's time limit
             fault = fault.model_copy(update={"status": Status.RUNTIME_ERROR})
         is_proven = fault.status in _FAULTS and fault.activity.role == Role.KERNEL and not call.sampling.is_unreal
-        if is_proven and not was_run and not isinstance(error, MemoryError) and "can't allocate" not in fault.message:
+        if is_proven and not was_run and not is_out_of_memory(error) and "can't allocate" not in fault.message:
             return Sampled(failure=Attempt.of_fault(fault))
         return job.no_estimate(was_run, fault)
     theirs, more = (launches, []) if baseline == job.solution else _of_baseline(harness, job, baseline, gpu)

@@ -202,6 +202,11 @@ def test_a_workload_too_large_for_memory_is_refused_before_anything_is_made(devi
     assert statuses(kl.bench(add, axes="N=10**13,4", device=device)) == ["UNSUPPORTED", "PASSED"]
 
 
+def test_a_sample_that_outgrows_the_address_space_is_no_fault_of_the_kernel():
+    wasteful = kernel("def run(x, y): return x.repeat(10**6)[: len(x)] + y")
+    assert statuses(kl.bench(wasteful, axes="N=10**12,4", device="cpu")) == ["UNSUPPORTED", "PASSED"]
+
+
 @needs_triton
 def test_without_a_compiler_it_says_how_to_get_one(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
