@@ -1,7 +1,7 @@
 """Putting an exception from a user's code into words, with their lines and none of ours."""
 
-import os
 import errno
+import os
 import re
 import shutil
 import traceback
