@@ -38,6 +38,21 @@ class _Work(NamedTuple):
     is_launch: bool = False
 
 
+class _Stamps(weakref.WeakKeyDictionary[torch.UntypedStorage, Any]):
+    """For each storage the number of some work, or an array with one for each byte."""
+
+    def stamp(self, tensor: torch.Tensor, work: int, where: Any = ...) -> None:
+        numbers = self.get(storage := tensor.untyped_storage(), _NOBODY)
+        if isinstance(numbers, int) or len(numbers) != storage.nbytes():
+            numbers = numbers if isinstance(numbers, int) else _NOBODY
+            numbers = self[storage] = numpy.full(storage.nbytes(), numbers, numpy.int32)
+        _part(numbers, tensor)[where] = work
+
+    def on(self, tensor: torch.Tensor, where: Any = ...) -> list[int]:
+        numbers = self.get(tensor.untyped_storage(), _NOBODY) if tensor.numel() else _NOBODY
+        return [numbers] if isinstance(numbers, int) else numpy.unique(_part(numbers, tensor)[..., 0][where]).tolist()
+
+
 class Order:
     """Of one call. Until it does something with streams, all its tensors count as written by the current one."""
 
@@ -46,8 +61,8 @@ class Order:
         self._work = [_Work(None, 0, ""), _Work(self._first, next(_times), "earlier work")]
         self.known: dict[object, Clock] = {self._first: {self._first: self._work[-1].time}}
         """What each stream has waited for. The host is None."""
-        self._writers = weakref.WeakKeyDictionary[torch.UntypedStorage, Any]()
-        """A place in `_work`, or an array with one for each byte."""
+        self._writers, self._readers = _Stamps(), _Stamps()
+        """The last of each. Only operators count as readers, since a kernel may read any part of a tensor."""
         self._writers.update((tensor.untyped_storage(), _AT_FIRST) for tensor in inputs)
         self.has_forked = False
         self._plain_work = _AT_FIRST
@@ -71,19 +86,22 @@ class Order:
         if "empty" not in name:
             work = self._begin(name)
             for tensor in given:
-                self._require_done(tensor, name, numpy.any)
+                self._require_done(self._writers.on(tensor), name, "writing")
             for tensor in written:
-                self._stamp(tensor, work)
+                self._write(tensor, work)
+            for tensor in given:
+                self._readers.stamp(tensor, work)
 
     def launch(self, run: Callable[[], _T], tensors: Sequence[torch.Tensor], has_atomics: bool) -> _T:
         """A kernel may use only a part of a tensor, and two may update one by atomics."""
         work, before = self._begin("a kernel", is_launch=True), [_bytes_of(tensor).copy() for tensor in tensors]
-        for tensor in tensors:
-            self._require_done(tensor, "a kernel", numpy.all, has_atomics)
         result, given = run(), [tensor.untyped_storage() for tensor in tensors]
+        for numbers in map(self._writers.on, tensors):  # only now, as host code may have waited
+            if all(self._is_late(number) and not (has_atomics and self._work[number].is_launch) for number in numbers):
+                self._require_done(numbers, "a kernel", "writing")
         for tensor, old in zip(tensors, before, strict=True):
             if old.shape[:-1] == tensor.shape and (changed := (_bytes_of(tensor) != old).any(-1)).any():
-                self._stamp(tensor, work, changed)
+                self._write(tensor, work, changed)
         self._writers.update(
             (x.untyped_storage(), work) for x in tensors_of(result) if x.untyped_storage() not in given
         )
@@ -93,7 +111,7 @@ class Order:
         """By host code, on a stream of its own. Which bytes it writes is not followed."""
         self._begin(name, True, stream)
         if uses_tensors and self.clock(stream).get(self._first, 0) < self._work[_AT_FIRST].time:
-            self._note_race(name, self._work[_AT_FIRST], "cudaEventRecord and cudaStreamWaitEvent")
+            self._note_race(name, self._work[_AT_FIRST], "writing", "cudaEventRecord and cudaStreamWaitEvent")
 
     def require_joined(self) -> None:
         known = self.clock(entered[-1])
@@ -108,28 +126,21 @@ class Order:
         self.known.setdefault(work.stream, {})[work.stream] = work.time
         return len(self._work) - 1
 
-    def _require_done(self, tensor: torch.Tensor, name: str, how_many: Any, may_be_atomic: bool = False) -> None:
-        writers, known = self._writers.get(tensor.untyped_storage(), _NOBODY), self.clock(entered[-1])
-        writers = numpy.asarray(writers if isinstance(writers, int) else _part(writers, tensor)[..., 0])
-        numbers = numpy.unique(writers).tolist() if tensor.numel() else [_NOBODY]
-        works = [self._work[number] for number in numbers]
-        late = [work.time > known.get(work.stream, 0) and not (may_be_atomic and work.is_launch) for work in works]
-        if how_many(late):
-            self._note_race(name, works[late.index(True)], "side.wait_stream(main)")
+    def _is_late(self, number: int) -> bool:
+        return self._work[number].time > self.clock(entered[-1]).get(self._work[number].stream, 0)
 
-    def _note_race(self, name: str, earlier: _Work, wait: str) -> None:
-        what = f"Race between streams: {name} uses a tensor that {earlier.name} on another stream may still be writing."
+    def _write(self, tensor: torch.Tensor, work: int, where: Any = ...) -> None:
+        self._require_done(self._readers.on(tensor, where), self._work[work].name, "reading")
+        self._writers.stamp(tensor, work, where)
+
+    def _require_done(self, numbers: Iterable[int], name: str, doing: str) -> None:
+        if late := next(filter(self._is_late, numbers), _NOBODY):
+            self._note_race(name, self._work[late], doing, "side.wait_stream(main)")
+
+    def _note_race(self, name: str, earlier: _Work, doing: str, wait: str) -> None:
+        what = f"Race between streams: {name} uses a tensor that {earlier.name} on another stream may still be {doing}."
         lines = what, callers_lines(), f"Wait for that stream first, as with {wait}."
         self._observer.note([Finding(kind="race", message="\n".join(filter(None, lines)))])
-
-    def _stamp(self, tensor: torch.Tensor, work: int, where: Any = ...) -> None:
-        storage = tensor.untyped_storage()
-        writers = self._writers.get(storage, _NOBODY)
-        if isinstance(writers, int):
-            writers = self._writers[storage] = numpy.full(storage.nbytes(), writers, numpy.int32)
-        elif len(writers) != storage.nbytes():
-            writers = self._writers[storage] = numpy.zeros(storage.nbytes(), numpy.int32)
-        _part(writers, tensor)[where] = work
 
 
 def _joined(*clocks: Clock) -> Clock:

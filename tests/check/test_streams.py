@@ -61,6 +61,14 @@ WRONG = {
         "torch.cuda.synchronize(); torch.cuda._sleep(10**7); t = x + y; on(side, lambda: out.copy_(t)); join()",
         "race",
     ),
+    "an operator overwrites too early": (
+        "t = x + y; fork(); on(side, lambda: out.copy_(t)); t.zero_(); join()",
+        "race",
+    ),
+    "a kernel overwrites too early": (
+        "t = x + y; fork(); on(side, lambda: out.copy_(t)); launch(x, x, t); join()",
+        "race",
+    ),
     "a graph does not wait": ("a.copy_(x + y); on(side, graph.replay); join(); out.copy_(b)", "race"),
     "a kernel reads too early": (
         "t = torch.zeros_like(x); fork(); on(side, lambda: launch(x, 0 * y, t)); launch(t, y, out); join()",
