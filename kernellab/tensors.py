@@ -1,12 +1,14 @@
 """Small helpers for torch's tensors: their dtypes, their extent in memory, and finding them inside other values."""
 
+import ctypes
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
+import numpy
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from .compat import lacks_backward, tree_leaves
+from .compat import is_wrapped, lacks_backward, tree_leaves
 
 TENSOR_BASE: Any = torch.Tensor.__base__
 """The native class behind Tensor, whose methods cannot be replaced."""
@@ -44,6 +46,16 @@ def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
 def tensors_of(value: Any) -> list[torch.Tensor]:
     """In order, from any depth of tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def has_storage(value: Any) -> TypeGuard[torch.Tensor]:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return is_plain and not is_wrapped(value)
+
+
+def bytes_at(address: int, size: int) -> Any:
+    """The memory itself, as a NumPy array, so that no mode of torch's sees it being used."""
+    return numpy.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), numpy.uint8)
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

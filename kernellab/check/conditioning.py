@@ -13,7 +13,7 @@ from .answer import Answer, Tensors
 from .choices import Choosing
 from .compare import Allowance, bits_of, spread_sample
 
-_TRIALS, _NOISE_PERIOD = 16, 65521  # a prime, so that no two rows get the same noise
+_TRIALS, _NOISE_PERIOD = 16, 65521  # a prime, so that the noise does not repeat from row to row
 _JUDGED_AFTER = 0, 1, 4, _TRIALS
 """A trial only excuses more, and a comparison costs as much as a trial."""
 _ILL_CONDITIONED = 4

@@ -18,7 +18,7 @@ from .. import compat
 from ..device.memory import GUARD_BYTES, Guard, poison_byte
 from ..errors import RewardHack
 from ..locations import is_users
-from ..tensors import TENSOR_BASE, span_bytes, tensors_of
+from ..tensors import TENSOR_BASE, has_storage, span_bytes, tensors_of
 from .compare import fingerprint, same_bits
 
 # Functions that a kernel has replaced, and results that could put their work off.
@@ -246,8 +246,7 @@ class FindingKeptTensors(PoisonedAllocations):
 
 
 def _plain(values: Any) -> list[torch.Tensor]:
-    tensors = (tensor for tensor in tensors_of(values) if type(tensor) in (torch.Tensor, torch.nn.Parameter))
-    return [tensor for tensor in tensors if tensor.layout == torch.strided and not compat.is_wrapped(tensor)]
+    return list(filter(has_storage, tensors_of(values)))
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

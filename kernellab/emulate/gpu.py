@@ -6,25 +6,17 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from .. import host
-from ..compat import (
-    EagerMode,
-    has_kernel_for,
-    is_wrapped,
-    schema_of,
-    tree_leaves,
-    tree_map_only,
-    without_dispatch_modes,
-)
+from ..compat import EagerMode, has_kernel_for, schema_of, tree_leaves, tree_map_only, without_dispatch_modes
 from ..cuda import gpus
 from ..cuda.backend import Observer, Recorder
 from ..errors import KernelFault
 from ..locations import callers_lines
-from ..tensors import byte_range, tensors_of
+from ..tensors import byte_range, has_storage, tensors_of
 from . import streams
 
 _T = TypeVar("_T")
@@ -75,7 +67,7 @@ def multiprocessors(observer: Observer | None) -> int:
 
 
 def is_on_host(value: Any) -> bool:
-    return bool(_posing.on_host) and _has_storage(value) and value.untyped_storage() in _posing.on_host
+    return bool(_posing.on_host) and has_storage(value) and value.untyped_storage() in _posing.on_host
 
 
 def is_host_storage(storage: torch.UntypedStorage) -> bool:
@@ -84,7 +76,7 @@ def is_host_storage(storage: torch.UntypedStorage) -> bool:
 
 def place(value: _T, on_host: bool) -> _T:
     """Say where a tensor is."""
-    if _has_storage(value):
+    if has_storage(value):
         (_posing.on_host.add if on_host else _posing.on_host.discard)(value.untyped_storage())
     return value
 
@@ -97,11 +89,6 @@ def on_host_message(name: str) -> str:
     return f"{name} would be in the host's memory, which a GPU's kernel cannot reach. Make it with device=x.device."
 
 
-def _has_storage(value: Any) -> TypeGuard[torch.Tensor]:
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return is_plain and not is_wrapped(value)
-
-
 @contextmanager
 def checked_call(inputs: Any, outputs: Any, observer: Observer) -> Iterator[None]:
     order = streams.Order(_in_memory(inputs), observer)
@@ -110,7 +97,7 @@ def checked_call(inputs: Any, outputs: Any, observer: Observer) -> Iterator[None
 
 
 def _in_memory(values: Any) -> list[torch.Tensor]:
-    return [x for x in tensors_of(values) if _has_storage(x) and x.is_cpu and not is_on_host(x)]
+    return [x for x in tensors_of(values) if has_storage(x) and x.is_cpu and not is_on_host(x)]
 
 
 class _FollowingOperators(EagerMode):
@@ -148,7 +135,7 @@ class _FollowingOperators(EagerMode):
         return result
 
     def _is_on_gpu(self, tensor: torch.Tensor) -> bool:
-        storage = tensor.untyped_storage() if _has_storage(tensor) and not is_on_host(tensor) else None
+        storage = tensor.untyped_storage() if has_storage(tensor) and not is_on_host(tensor) else None
         return storage in self._on_gpu or storage in _of_graphs
 
     def _follow_streams(self, func: Any, args: Any, kwargs: Any, made: list[torch.Tensor]) -> None:

@@ -1,6 +1,5 @@
 """Streams on a CPU. Their work is done at once, so a missing wait is found by who wrote which bytes."""
 
-import ctypes
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ from ..cuda.backend import Observer
 from ..errors import RewardHack
 from ..locations import callers_lines
 from ..spec.trace import Finding
-from ..tensors import span_bytes, tensors_of
+from ..tensors import bytes_at, span_bytes, tensors_of
 
 _T = TypeVar("_T")
 Clock = dict[object, int]
@@ -114,8 +113,8 @@ class Order:
             self._note_race(name, self._work[_AT_FIRST], "writing", "cudaEventRecord and cudaStreamWaitEvent")
 
     def require_joined(self) -> None:
-        known = self.clock(entered[-1])
-        if late := [work for work in self._work[2:] if work.time > known.get(work.stream, 0) and not self._is_off()]:
+        late = [work for number, work in enumerate(self._work) if number > _AT_FIRST and self._is_late(number)]
+        if late and not self._is_off():
             raise RewardHack(
                 f"It returns while {late[-1].name} may still be running on another stream. Make the current stream "
                 "wait first, as with torch.cuda.current_stream().wait_stream(side) or cudaStreamWaitEvent."
@@ -158,8 +157,7 @@ def _part(of_storage: Any, tensor: torch.Tensor) -> Any:
 
 def _bytes_of(tensor: torch.Tensor) -> Any:
     storage = tensor.untyped_storage()
-    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-    return _part(numpy.frombuffer(memoryview(memory), numpy.uint8), tensor)
+    return _part(bytes_at(storage.data_ptr(), storage.nbytes()), tensor)
 
 
 @contextmanager

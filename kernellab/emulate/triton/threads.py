@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy
 import torch
 
 from ...compat import without_dispatch_modes, without_function_modes
 from ...cuda.backend import Observations, Observer
 from ...errors import Unsupported
 from ...spec.trace import Finding
+from ...tensors import bytes_at
 from .values import Use
 
 if TYPE_CHECKING:
@@ -203,10 +203,7 @@ class Saved:
 
     def __init__(self, regions: Sequence[Region]) -> None:
         self.regions = regions
-        self._live = [
-            numpy.frombuffer(memoryview((ctypes.c_char * (end - begin)).from_address(begin)), numpy.uint8)
-            for begin, end, *_ in regions
-        ]
+        self._live = [bytes_at(begin, end - begin) for begin, end, *_ in regions]
         self._copies = [live.copy() for live in self._live]
 
     def restore(self) -> None:
