@@ -312,7 +312,8 @@ def tickets(counter, out):
 
 
 def test_the_last_ticket_may_reset_a_relaxed_counter():
-    assert not races(lambda: tickets[(500,)](ints(1), ints(500)))
+    """Many times, as two cores must draw their tickets at the same moment."""
+    assert not races(lambda: [tickets[(500,)](ints(1), ints(500)) for _ in range(500)])
 
 
 @triton.jit

@@ -49,6 +49,7 @@ typedef struct {
     Revisits *revisits;
     int is_over, out_of_memory, has_signals, uses_bitmaps, has_stored_twice;
     int pool_lock;
+    int turn_lock;           /* so that atomics that pass signals are noted in the order in which they are made */
     u32 touch_count;
     Touch *chunks[CHUNKS];
     int order_lock;          /* over the rest, and over the atomics that pass signals */
@@ -472,6 +473,7 @@ static const Shadow *shadow_with_updates(const Program *P, Access access, i64 ad
 /* The cell stays locked until the update is noted. A load that this atomic orders must not be noted before it. */
 void kl_begin_atomic(Program *P, Access access, i64 address) {
     let_go(P->watcher);
+    if (is_watched(P, access) && passes_signals(P, access, address)) lock(&P->watcher->races->turn_lock);
     if (is_watched(P, access)) watch(P, access, address, 1, 0, 1);
     const Shadow *shadow = shadow_with_updates(P, access, address);
     if (shadow) lock(guard_of(shadow, (address - shadow->begin) >> shadow->shift));
@@ -496,6 +498,7 @@ void kl_end_atomic(Program *P, Access access, i64 address, int order, int has_ch
     u32 segment = W->segment;
     int is_signal = passes_signals(P, access, address) != 0;
     if (is_signal) pass_signal(W, address, has_changed ? order : order & ACQUIRES);
+    if (is_signal && is_watched(P, access)) unlock(&W->races->turn_lock);
     const Shadow *shadow = shadow_with_updates(P, access, address);
     if (!shadow) return;
     u64 element = (address - shadow->begin) >> shadow->shift;
