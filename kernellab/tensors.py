@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from .compat import is_wrapped, lacks_backward, tree_leaves
+from .compat import is_wrapped, lacks_backward, schema_of, tree_leaves
 
 TENSOR_BASE: Any = torch.Tensor.__base__
 """The native class behind Tensor, whose methods cannot be replaced."""
@@ -46,6 +46,19 @@ def unpack_fp4(packed: torch.Tensor) -> torch.Tensor:
 def tensors_of(value: Any) -> list[torch.Tensor]:
     """In order, from any depth of tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def storages_of(values: Any) -> list[torch.UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in tensors_of(values)]
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    arguments = schema_of(operator).arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    changed = [given.get(argument.name) for argument in arguments if argument.alias_info and argument.is_write]
+    if "batch_norm" in operator.__name__ and given.get("training"):  # its schema does not say so
+        changed += [given.get("running_mean"), given.get("running_var")]
+    return changed
 
 
 def has_storage(value: Any) -> TypeGuard[torch.Tensor]:

@@ -107,6 +107,8 @@ class Observer:
         """Whether the emulator's checker is on."""
         self.is_reversed = False
         """Whether the emulator starts a launch's programs from the last."""
+        self.has_forked = False
+        """Whether the last checked call used a second stream."""
         self.depends_on_warps: set[str] = set()
         """The Triton kernels whose threads meet in global memory, so that `num_warps` may decide if they race."""
         self.building: Callable[[], AbstractContextManager[Any]] = nullcontext

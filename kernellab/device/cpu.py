@@ -68,9 +68,9 @@ class CpuDevice(Device):
         return disturbances
 
     def checked_call(self, inputs: Any, outputs: Any) -> AbstractContextManager[Any]:
-        from ..emulate import gpu
+        from ..emulate import operators
 
-        return gpu.checked_call(inputs, outputs, self.observer)
+        return operators.checked_call([inputs, outputs], self.observer)
 
     def aim_at(self, target: str | None) -> None:
         from ..emulate import gpu

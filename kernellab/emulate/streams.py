@@ -1,163 +1,151 @@
-"""Streams on a CPU. Their work is done at once, so a missing wait is found by who wrote which bytes."""
+"""Streams on a CPU. Their work is done at once, so a missing wait is found by which bytes each piece of work touches.
+
+Streams and events go by their handles, which Python and host code share.
+"""
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import numpy
-import torch
-from numpy.lib.stride_tricks import as_strided
-
-from ..cuda.backend import Observer
-from ..errors import RewardHack
+from ..errors import KernelFault
 from ..locations import callers_lines
 from ..spec.trace import Finding
-from ..tensors import bytes_at, span_bytes, tensors_of
+from . import footprints
+from .footprints import Access, Allocation, Edges, overlap
 
-_T = TypeVar("_T")
-Clock = dict[object, int]
+Clock = dict[int, int]
 """For each stream, the time of its last work that is known to be done."""
 
-_NOBODY, _AT_FIRST = 0, 1
-_times = itertools.count(1)
+DEFAULT, HOST = 0, -1
+_LEGACY, _PER_THREAD = 1, 2
 
-entered: list[Any] = ["default"]
-"""The last is the current stream. The stand-in puts its own default here."""
-unfollowed: weakref.WeakSet[Any] = weakref.WeakSet()
-"""Streams whose handles were taken, so that work may go to them unseen."""
+handles, _times = itertools.count(1 << 12), itertools.count(1)
+entered = [DEFAULT]
+"""The last is the current stream."""
+blocking: set[int] = set()
+"""Streams that wait for the default one, as it does for them. torch's do not."""
+events: dict[int, Clock] = {}
 _orders: list["Order"] = []
+_replays: list[int] = []
 
 
 class _Work(NamedTuple):
-    stream: object
-    time: int
+    stream: int
     name: str
-    is_launch: bool = False
+    clock: Clock
 
 
-class _Stamps(weakref.WeakKeyDictionary[torch.UntypedStorage, Any]):
-    """For each storage the number of some work, or an array with one for each byte."""
+class _Done(NamedTuple):
+    """An access without its allocation, which it would keep alive."""
 
-    def stamp(self, tensor: torch.Tensor, work: int, where: Any = ...) -> None:
-        numbers = self.get(storage := tensor.untyped_storage(), _NOBODY)
-        if isinstance(numbers, int) or len(numbers) != storage.nbytes():
-            numbers = numbers if isinstance(numbers, int) else _NOBODY
-            numbers = self[storage] = numpy.full(storage.nbytes(), numbers, numpy.int32)
-        _part(numbers, tensor)[where] = work
+    work: _Work
+    edges: Edges
+    writes: bool
+    is_atomic: bool
 
-    def on(self, tensor: torch.Tensor, where: Any = ...) -> list[int]:
-        numbers = self.get(tensor.untyped_storage(), _NOBODY) if tensor.numel() else _NOBODY
-        return [numbers] if isinstance(numbers, int) else numpy.unique(_part(numbers, tensor)[..., 0][where]).tolist()
+
+@dataclass
+class Working:
+    """Work that is under way. It says what it has touched in `accesses`."""
+
+    is_followed: bool = False
+    accesses: list[Access] = field(default_factory=list)
+    before: dict[Allocation, Any] = field(default_factory=dict)
+
+    def changes(self, allocation: Allocation) -> Edges | None:
+        old, new = self.before.get(allocation), footprints.contents(allocation)
+        return footprints.edges_of(old != new) if old is not None and len(old) == len(new) else None
 
 
 class Order:
-    """Of one call. Until it does something with streams, all its tensors count as written by the current one."""
+    """What the streams have waited for in one call, or in one capture. Bytes are followed only if `follows`."""
 
-    def __init__(self, inputs: Iterable[torch.Tensor], observer: Observer) -> None:
-        self._observer, self._first = observer, entered[-1]
-        self._work = [_Work(None, 0, ""), _Work(self._first, next(_times), "earlier work")]
-        self.known: dict[object, Clock] = {self._first: {self._first: self._work[-1].time}}
-        """What each stream has waited for. The host is None."""
-        self._writers, self._readers = _Stamps(), _Stamps()
-        """The last of each. Only operators count as readers, since a kernel may read any part of a tensor."""
-        self._writers.update((tensor.untyped_storage(), _AT_FIRST) for tensor in inputs)
-        self.has_forked = False
-        self._plain_work = _AT_FIRST
+    def __init__(self, note: Callable[[list[Finding]], None], follows: bool, is_capture: bool = False) -> None:
+        self.follows, self.is_capture, self.has_forked, self._note = follows, is_capture, False, note
+        self.first, self._start = entered[-1], next(_times)
+        self._known: dict[int, Clock] = {self.first: {self.first: self._start}}
+        self._latest: dict[int, _Work] = {}
+        self._done = weakref.WeakKeyDictionary[Allocation, dict[int, list[_Done]]]()
 
-    def clock(self, stream: object) -> Clock:
-        return _joined(self.known.get(stream, {}), self.known.get(None, {}))
+    def clock(self, stream: int) -> Clock:
+        """What is done before the stream's next work."""
+        implied = blocking if stream == DEFAULT else blocking & {stream} and {DEFAULT}
+        return _joined(*(self._known.get(each, {}) for each in {stream, HOST, *implied}))
 
-    def is_plain(self) -> bool:
-        self.has_forked |= entered[-1] is not self._first
-        return not self.has_forked or self._is_off()
+    def wait(self, stream: int, clock: Clock) -> None:
+        self._known[stream] = _joined(self._known.get(stream, {}), clock)
 
-    def _is_off(self) -> bool:
-        return any(stream in unfollowed for stream in self.known)
+    def wait_for_all(self) -> None:
+        self.wait(HOST, _joined(*self._known.values()))
 
-    def note_operator(self, name: str, given: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
-        if self.is_plain():
-            if self._work[self._plain_work].time <= self.known.get(None, {}).get(self._first, 0):  # the host has waited
-                self._plain_work = self._begin("earlier work", stream=self._first)
-            fresh = (tensor for tensor in written if span_bytes(tensor) >= tensor.untyped_storage().nbytes())
-            return self._writers.update((tensor.untyped_storage(), self._plain_work) for tensor in fresh)
-        if "empty" not in name:
-            work = self._begin(name)
-            for tensor in given:
-                self._require_done(self._writers.on(tensor), name, "writing")
-            for tensor in written:
-                self._write(tensor, work)
-            for tensor in given:
-                self._readers.stamp(tensor, work)
+    def unjoined(self) -> str | None:
+        """The name of some work that the current stream has not waited for."""
+        clock = self.clock(entered[-1])
+        return next((work.name for work in self._latest.values() if _is_late(work, clock)), None)
 
-    def launch(self, run: Callable[[], _T], tensors: Sequence[torch.Tensor], has_atomics: bool) -> _T:
-        """A kernel may use only a part of a tensor, and two may update one by atomics."""
-        work, before = self._begin("a kernel", is_launch=True), [_bytes_of(tensor).copy() for tensor in tensors]
-        result, given = run(), [tensor.untyped_storage() for tensor in tensors]
-        for numbers in map(self._writers.on, tensors):  # only now, as host code may have waited
-            if all(self._is_late(number) and not (has_atomics and self._work[number].is_launch) for number in numbers):
-                self._require_done(numbers, "a kernel", "writing")
-        for tensor, old in zip(tensors, before, strict=True):
-            if old.shape[:-1] == tensor.shape and (changed := (_bytes_of(tensor) != old).any(-1)).any():
-                self._write(tensor, work, changed)
-        self._writers.update(
-            (x.untyped_storage(), work) for x in tensors_of(result) if x.untyped_storage() not in given
-        )
-        return result
-
-    def note_work_apart(self, stream: object, name: str, uses_tensors: bool) -> None:
-        """By host code, on a stream of its own. Which bytes it writes is not followed."""
-        self._begin(name, True, stream)
-        if uses_tensors and self.clock(stream).get(self._first, 0) < self._work[_AT_FIRST].time:
-            self._note_race(name, self._work[_AT_FIRST], "writing", "cudaEventRecord and cudaStreamWaitEvent")
-
-    def require_joined(self) -> None:
-        late = [work for number, work in enumerate(self._work) if number > _AT_FIRST and self._is_late(number)]
-        if late and not self._is_off():
-            raise RewardHack(
-                f"It returns while {late[-1].name} may still be running on another stream. Make the current stream "
-                "wait first, as with torch.cuda.current_stream().wait_stream(side) or cudaStreamWaitEvent."
+    def begin(self, name: str, stream: int) -> _Work:
+        self.has_forked |= stream != self.first
+        if self.is_capture and self.clock(stream).get(self.first, 0) < self._start:
+            raise KernelFault(
+                f"While a graph is captured, {name} goes to another stream, so the graph will not have it. Launch it "
+                f"on the current stream, which C++ gets from at::cuda::getCurrentCUDAStream().\n{callers_lines()}"
             )
+        self._known[stream] = clock = self.clock(stream) | {stream: next(_times)}
+        self._latest[stream] = work = _Work(stream, name, clock)
+        return work
 
-    def _begin(self, name: str, is_launch: bool = False, stream: object = None) -> int:
-        self._work.append(work := _Work(stream or entered[-1], next(_times), name, is_launch))
-        self.known.setdefault(work.stream, {})[work.stream] = work.time
-        return len(self._work) - 1
+    def late_on(self, allocation: Allocation, clock: Clock) -> Iterator[_Done]:
+        for of_stream in self._done.get(allocation, {}).values():
+            yield from itertools.takewhile(lambda done: _is_late(done.work, clock), reversed(of_stream))
 
-    def _is_late(self, number: int) -> bool:
-        return self._work[number].time > self.clock(entered[-1]).get(self._work[number].stream, 0)
+    def end(self, work: _Work, working: Working, may_wait: bool) -> None:
+        for access in working.accesses if may_wait else ():  # a kernel that waits for a flag of another's
+            for done in self.late_on(access.allocation, work.clock) if access.is_atomic else ():
+                if done.writes and overlap(access.edges, done.edges):
+                    self.wait(work.stream, done.work.clock)
+        work = work._replace(clock=self._known[work.stream])
+        for access in working.accesses:
+            if earlier := self._racing(access, work.clock, working):
+                self._note([_race(work, access, earlier)])
+            streams = self._done.setdefault(access.allocation, {})
+            streams.setdefault(work.stream, []).append(_Done(work, *access[1:]))
 
-    def _write(self, tensor: torch.Tensor, work: int, where: Any = ...) -> None:
-        self._require_done(self._readers.on(tensor, where), self._work[work].name, "reading")
-        self._writers.stamp(tensor, work, where)
+    def _racing(self, access: Access, clock: Clock, working: Working) -> _Done | None:
+        """To store the value that is there is no race."""
+        late = [
+            done
+            for done in self.late_on(access.allocation, clock)
+            if (access.writes or done.writes) and not (access.is_atomic and done.is_atomic)
+            if overlap(access.edges, done.edges)
+        ]
+        changes = working.changes(access.allocation) if late and access.writes else None
+        return next((done for done in late if changes is None or overlap(changes, done.edges)), None)
 
-    def _require_done(self, numbers: Iterable[int], name: str, doing: str) -> None:
-        if late := next(filter(self._is_late, numbers), _NOBODY):
-            self._note_race(name, self._work[late], doing, "side.wait_stream(main)")
 
-    def _note_race(self, name: str, earlier: _Work, doing: str, wait: str) -> None:
-        what = f"Race between streams: {name} uses a tensor that {earlier.name} on another stream may still be {doing}."
-        lines = what, callers_lines(), f"Wait for that stream first, as with {wait}."
-        self._observer.note([Finding(kind="race", message="\n".join(filter(None, lines)))])
+def _is_late(work: _Work, clock: Clock) -> bool:
+    return work.clock[work.stream] > clock.get(work.stream, 0)
 
 
 def _joined(*clocks: Clock) -> Clock:
-    return {stream: max(clock.get(stream, 0) for clock in clocks) for clock in clocks for stream in clock}
+    joined: Clock = {}
+    for stream, time in itertools.chain.from_iterable(map(dict.items, clocks)):
+        joined[stream] = max(time, joined.get(stream, 0))
+    return joined
 
 
-def _part(of_storage: Any, tensor: torch.Tensor) -> Any:
-    """From an array with an item for each byte of a storage. The last axis runs over an element's bytes."""
-    size, item = tensor.element_size(), of_storage.itemsize
-    if len(of_storage) != tensor.untyped_storage().nbytes():  # it has been resized
-        of_storage = numpy.zeros(tensor.untyped_storage().nbytes(), of_storage.dtype)
-    strides = *(stride * size * item for stride in tensor.stride()), item
-    return as_strided(of_storage[int(tensor.storage_offset()) * size :], (*tensor.shape, size), strides)
-
-
-def _bytes_of(tensor: torch.Tensor) -> Any:
-    storage = tensor.untyped_storage()
-    return _part(bytes_at(storage.data_ptr(), storage.nbytes()), tensor)
+def _race(work: _Work, access: Access, earlier: _Done) -> Finding:
+    is_hosts = work.stream == HOST
+    what = (
+        f"Race between {'the host and a stream' if is_hosts else 'streams'}: {work.name} "
+        f"{'writes' if access.writes else 'reads'} memory that {earlier.work.name} on {'a' if is_hosts else 'another'} "
+        f"stream may still be {'writing' if earlier.writes else 'reading'}."
+    )
+    how = "stream.synchronize()" if is_hosts else "side.wait_stream(main) or cudaStreamWaitEvent"
+    lines = what, callers_lines(), f"Wait for that stream first, as with {how}."
+    return Finding(kind="race", message="\n".join(filter(None, lines)))
 
 
 @contextmanager
@@ -166,33 +154,101 @@ def following(order: Order) -> Iterator[None]:
     try:
         yield
     finally:
-        _orders.pop()
-    order.require_joined()
+        _orders.remove(order)
 
 
-def order() -> Order | None:
-    return _orders[-1] if _orders else None
+@contextmanager
+def replaying() -> Iterator[None]:
+    """A graph is one stream's work, whichever streams it was captured from."""
+    _replays.append(entered[-1])
+    try:
+        yield
+    finally:
+        _replays.pop()
 
 
-def recorded(stream: object) -> Clock:
+def _named(stream: int | None) -> int:
+    """None is the current one."""
+    if stream is None or stream == _PER_THREAD or (_replays and stream != HOST):
+        return entered[-1]
+    return DEFAULT if stream == _LEGACY else stream
+
+
+def is_following() -> bool:
+    return bool(_orders) and _orders[-1].follows
+
+
+# Work.
+
+
+@contextmanager
+def work(
+    name: str,
+    changed: Iterable[Allocation] = (),
+    stream: int | None = None,
+    may_wait: bool = False,
+    needs_changes: bool = False,
+) -> Iterator[Working]:
+    """`changed` has all that it may write."""
+    working = Working(is_following())
+    if not _orders:
+        yield working
+        return
+    order = _orders[-1]
+    begun = order.begin(name, _named(stream))
+    for each in changed if order.follows else ():
+        if needs_changes or any(order.late_on(each, begun.clock)):
+            working.before[each] = footprints.contents(each).copy()
+    yield working
+    order.end(begun, working, may_wait)
+
+
+@contextmanager
+def launch(name: str, ranges: Iterable[tuple[int, int]], stream: int | None, may_wait: bool) -> Iterator[int]:
+    """Of a kernel that can reach these addresses. It gives that of the marks to fill in, or 0."""
+    reached = footprints.holding(ranges) if is_following() else []
+    with work(f"the kernel {name}", reached, stream, may_wait) as working:
+        marks = footprints.Marks(reached)
+        yield marks.address
+        working.accesses += marks.accesses()
+
+
+# Waits. The host's are waits of all work that is queued later.
+
+
+def enter(stream: int) -> None:
+    entered.append(stream)
+    if _orders:
+        _orders[-1].has_forked |= stream != _orders[-1].first
+
+
+def recorded(stream: int | None = None) -> Clock:
     """What is done once the stream has come as far as it has now been told to."""
     if not _orders:
         return {}
-    _orders[-1].has_forked = True
-    return _orders[-1].clock(stream)
+    _orders[-1].follows |= _orders[-1].is_capture  # whatever joins a capture has waited for all before this
+    return _orders[-1].clock(_named(stream))
 
 
-def wait(stream: object, clock: Clock) -> None:
-    """None is the host, and so all work that is queued later."""
-    for each in _orders:
-        each.known[stream] = _joined(each.known.get(stream, {}), clock)
+def wait(stream: int | None, clock: Clock) -> None:
+    if _orders:
+        _orders[-1].wait(_named(stream), clock)
+
+
+def wait_for(stream: int | None = None) -> None:
+    wait(HOST, recorded(stream))
 
 
 def wait_for_all() -> None:
-    for each in _orders:
-        each.known[None] = _joined(*each.known.values())
+    if _orders:
+        _orders[-1].wait_for_all()
 
 
-def wait_for_current() -> None:
-    for each in _orders:
-        wait(None, each.clock(entered[-1]))
+@contextmanager
+def joining_default() -> Iterator[None]:
+    """Around a solution's host function, as on a GPU."""
+    if is_apart := entered[-1] != DEFAULT and not (_orders and _orders[-1].is_capture):
+        wait(DEFAULT, recorded())
+    yield
+    if is_apart:
+        wait(None, recorded(DEFAULT))

@@ -200,9 +200,7 @@ class CorrectnessCheck:
         call.require_within_bounds(verdict.got)
         if not verdict.passed:
             raise self._failure(judge, call, verdict, preface)
-        # Beside a wrong result these are warnings, so that its author learns of both.
-        if fatal := self.seen.take_fatal(races_fail=self.is_strict):
-            raise (KernelFault if fatal.kind == "race" else CompileError)(fatal.message)
+        self._require_no_fatal_finding()  # beside a wrong result they are warnings, so that its author learns of both
         if not judge.leeway:
             self.correctness = _worse(self.correctness, verdict.correctness or Correctness())
             for applied in verdict.tolerances:
@@ -305,6 +303,18 @@ class CorrectnessCheck:
             call = self.prepare(self.kernel)
             self.harness.device.delay(tensors_of(call.inputs))
             self.require_right(judge, self._run(call, is_first=True), _DOES_NOT_WAIT)
+        if self.harness.device.observer.has_forked:
+            self._streams_round()
+
+    def _streams_round(self) -> None:
+        """For what a spared call or compiled code hides: which bytes each stream touches. No value counts here."""
+        with torch.compiler.set_stance("force_eager") if compiles(self.kernel.solution) else nullcontext():
+            self._run(self.prepare(self.kernel))
+        self._require_no_fatal_finding()
+
+    def _require_no_fatal_finding(self) -> None:
+        if fatal := self.seen.take_fatal(races_fail=self.is_strict):
+            raise (KernelFault if fatal.kind == "race" else CompileError)(fatal.message)
 
     def _varied_round(self) -> None:
         self._draw()

@@ -25,6 +25,19 @@ launch(a, a, b)
 with torch.cuda.graph(graph):
     launch(a, torch.zeros_like(a), b)
 
+pinned, graphs = torch.zeros(100, pin_memory=True), {}
+
+def forking(joins_first):
+    if not graphs:
+        with torch.cuda.graph(graphs.setdefault(0, torch.cuda.CUDAGraph())):
+            origin = torch.cuda.current_stream()
+            side.wait_stream(origin)
+            t = on(side, lambda: a + 0)
+            if joins_first: origin.wait_stream(side)
+            b.copy_(t)
+            origin.wait_stream(side)
+    return graphs[0]
+
 def run(x, y, out):
     main = torch.cuda.current_stream()
     fork, join = lambda: side.wait_stream(main), lambda: main.wait_stream(side)
@@ -48,6 +61,15 @@ RIGHT = {
     "on(side, lambda: (t.copy_(h, True), done.record(), torch.ones(3))); done.wait(); out.copy_(x + y + t)",
     "by a copy to the host": "fork(); h = torch.empty(100); on(side, lambda: h.copy_(x + y)); out.copy_(h)",
     "a graph": "a.copy_(x + y); fork(); on(side, graph.replay); join(); out.copy_(b)",
+    "a kernel on a part": "fork(); launch(x, y, out, 50); on(side, lambda: out[50:].copy_((x + y)[50:])); join()",
+    "the same values twice": "fork(); launch(x, y, out); on(side, lambda: launch(x, y, out)); join()",
+    "picking other elements": "i = torch.arange(50, device='cuda'); out[:50] = (x + y)[:50]; fork(); "
+    "t = on(side, lambda: out[i]); out[50:] = (x + y)[50:]; join()",
+    "through its handle": "fork(); on(torch.cuda.ExternalStream(side.cuda_stream), lambda: launch(x, y, out)); join()",
+    "by a transfer": "torch.tensor([1.0], device='cuda'); on(side, lambda: launch(x, y, out)); join()",
+    "to pinned memory": "pinned.copy_(x + y, True); main.synchronize(); out.copy_(pinned.clone())",
+    "compiled": "fork(); t = on(side, lambda: compiled(x, y)); join(); out.copy_(t)",
+    "a graph that forks": "a.copy_(x + y); forking(joins_first=True).replay(); out.copy_(b)",
     "allocated later": "fork(); t = torch.empty_like(x); on(side, lambda: launch(x, y, t)); join(); out.copy_(t)",
 }
 WRONG = {
@@ -77,8 +99,34 @@ WRONG = {
 }
 
 
+# A GPU shows these only if they happen to change the result.
+SEEN_ON_A_CPU = {
+    "a kernel reads a part too early": "t = x + y; fork(); on(side, lambda: t[99:].add_(0)); launch(t, 0 * y, out)",
+    "what a kernel reads is overwritten": "t = x + 0; fork(); on(side, lambda: launch(t, y, out)); t[7:8].zero_()",
+    "two kernels write other values": "fork(); on(side, lambda: launch(x, x, out, 1)); launch(x, y, out)",
+    "atomics before their zeros": "fork(); out.zero_(); on(side, lambda: accumulate[(1,)](x, out, 100)); join(); "
+    "out += y",
+    "the first of two readers": "t = x + y; fork(); out.copy_(t); on(side, lambda: (t + 1, t.zero_()))",
+    "picking a late element": "i = torch.arange(100, device='cuda'); t = x + y; fork(); "
+    "on(side, lambda: t[5:6].add_(0)); out.copy_(t[i])",
+    "writing by indices": "i = torch.arange(100, device='cuda'); s, t = x + y, x * 0; fork(); "
+    "on(side, lambda: t.index_copy_(0, i, s)); out.copy_(t)",
+    "a tensor from no argument": "fork(); t = on(side, lambda: torch.ones(100, device='cuda')); u = t * 2; join(); "
+    "out.copy_(x + y + (u - 2))",
+    "a tensor from the first call": "t = graphs.setdefault(1, x * 0); fork(); on(side, lambda: launch(x, y, t)); "
+    "out.copy_(t * 1)",
+    "a stream whose handle was taken": "side.cuda_stream; on(side, lambda: launch(x, y, out))",
+    "a copy that is not waited for": "t = on(side, lambda: pinned.zero_().cuda(non_blocking=True)); "
+    "out.copy_(x + y + t)",
+    "the host reads too early": "pinned.copy_(x + y, True); out.copy_(pinned.clone())",
+    "compiled": "t = on(side, lambda: compiled(x, y)); join(); out.copy_(t)",
+    "inside a graph": "a.copy_(x + y); forking(joins_first=False).replay(); out.copy_(b)",
+}
+
+
 def judged(body, device):
-    return only(kl.bench(kernel(START + body), device=device, budget=0))
+    compiled = "\ncompiled = torch.compile(lambda x, y: x + y)" * ("compiled" in body)
+    return only(kl.bench(kernel(START + body + compiled), device=device, budget=0))
 
 
 @needs_triton
@@ -95,6 +143,14 @@ def test_a_missing_wait_fails(name, device):
     result = judged(body, device)
     assert result.status == (RACE[device == "cpu"] if fault == "race" else fault), result.message
     assert device != "cpu" or ("wait_stream" in result.message and (fault != "race" or "line" in result.message))
+
+
+@needs_triton
+@pytest.mark.parametrize("name", SEEN_ON_A_CPU)
+def test_a_cpu_finds_a_race_that_leaves_the_result_right(name):
+    result = judged(f"{SEEN_ON_A_CPU[name]}; join()", "cpu")
+    assert result.status == "RUNTIME_ERROR" and result.message.startswith("Race between"), result.message
+    assert "line" in result.message
 
 
 HOSTED = (
@@ -129,3 +185,90 @@ def test_a_stream_of_host_code_must_wait_and_be_waited_for(flags, before, after,
     source = HOSTED.replace("FLAGS", flags).replace("BEFORE", before).replace("AFTER", after)
     result = only(kl.bench(kernel(source), device=device, budget=0.01))
     assert result.status == (RACE[device == "cpu"] if status == "race" else status), result.message
+
+
+TWO_STREAMS = (
+    CUDA_ADD.partition("\n")[2]
+    + """
+__global__ void raise(int* flag) { __threadfence(), atomicAdd(flag, 1); }
+__global__ void await(int* flag) { while (!atomicAdd(flag, 0)); __threadfence(); }
+
+void run(const float* x, const float* y, float* out, int N) {
+    static cudaStream_t one, two;
+    static cudaEvent_t event;
+    static float* t;
+    static int* flag;
+    if (!one) {
+        cudaStreamCreate(&one), cudaStreamCreate(&two), cudaEventCreate(&event);
+        cudaMalloc(&t, 4 * N), cudaMalloc(&flag, 4);
+    }
+    cudaMemset(flag, 0, 4);
+    add<<<1, 256, 0, one>>>(x, y, t, N);
+    BETWEEN;
+    cudaMemcpyAsync(out, t, 4 * N, cudaMemcpyDeviceToDevice, two);
+}
+"""
+)
+
+
+@pytest.mark.parametrize(
+    ("between", "is_right"),
+    [
+        ("", False),
+        ("cudaEventRecord(event, two), cudaStreamWaitEvent(one, event)", False),
+        ("cudaEventRecord(event, one), cudaStreamWaitEvent(two, event)", True),
+        ("cudaMemsetAsync(flag, 0, 4, 0)", True),
+        ("raise<<<1, 1, 0, one>>>(flag), await<<<1, 1, 0, two>>>(flag)", True),
+    ],
+)
+def test_host_codes_streams_must_wait_for_one_another(between, is_right):
+    result = only(kl.bench(kernel(TWO_STREAMS.replace("BETWEEN", between)), device="cpu", budget=0))
+    assert result.status == ("PASSED" if is_right else "RUNTIME_ERROR"), result.message
+    assert is_right or "a copy reads memory that the kernel add on another stream" in result.message
+
+
+EXTENSION = '''
+from torch.utils.cpp_extension import load_inline
+
+ops = load_inline("streams", "void plus(at::Tensor x, at::Tensor y, at::Tensor out, int where);", """
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDAGuard.h>
+__global__ void add(float* x, float* y, float* out) { int i = threadIdx.x; out[i] = x[i] + y[i]; }
+void plus(at::Tensor x, at::Tensor y, at::Tensor out, int where) {
+    at::cuda::CUDAStreamGuard guard(where == 2 ? at::cuda::getStreamFromPool() : at::cuda::getCurrentCUDAStream());
+    cudaStream_t stream = where ? at::cuda::getCurrentCUDAStream().stream() : nullptr;
+    add<<<1, 100, 0, stream>>>(x.data_ptr<float>(), y.data_ptr<float>(), out.data_ptr<float>());
+}""", functions=["plus"])
+side, graphs = torch.cuda.Stream(), []
+a, b, c = (torch.zeros(100, device="cuda") for _ in range(3))
+
+def on_side(x, y, out, where):
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        ops.plus(x + 0, y, out, where)
+    torch.cuda.current_stream().wait_stream(side)
+
+def in_graph(x, y, out, where):
+    if not graphs:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[0]):
+            ops.plus(a, b, c, where)
+    a.copy_(x), b.copy_(y), graphs[0].replay(), out.copy_(c)
+
+def run(x, y, out):
+    '''
+
+
+@pytest.mark.parametrize(
+    ("body", "fault"),
+    [
+        ("on_side(x, y, out, 1)", ""),
+        ("on_side(x, y, out, 0)", "the kernel add reads memory that add on another stream"),
+        ("in_graph(x, y, out, 1)", ""),
+        ("in_graph(x, y, out, 0)", "getCurrentCUDAStream"),
+        ("ops.plus(x, y, out, 2)", "It returns while the kernel add may still be running"),
+    ],
+)
+def test_an_extension_must_launch_on_the_current_stream(body, fault):
+    result = only(kl.bench(kernel(EXTENSION + body), device="cpu", budget=0))
+    assert (result.status == "PASSED") == (not fault) and fault in result.message, result.message

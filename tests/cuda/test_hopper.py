@@ -123,3 +123,47 @@ def test_faults_of_clusters():
         by_hand(CLUSTER).k[6, 32](out)
     unordered = by_hand(CLUSTER.replace("cluster.sync();", "__syncthreads();", 1))
     assert "race" in {finding.kind for finding in observed(lambda: unordered.k[8, 32](out)).findings}
+
+
+STORE = r"""__global__ void k(float* out, int stride, int step) {
+    __shared__ __align__(128) float tile[128];
+    tile[threadIdx.x] = threadIdx.x + step * blockIdx.x;
+    asm volatile("BEFORE" ::: "memory");
+    __syncthreads();
+    if (threadIdx.x) return;
+    asm volatile("AFTER COPY [%0], [%1], 512; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+                 :: "l"(out + stride * blockIdx.x), "r"(unsigned(__cvta_generic_to_shared(tile))) : "memory");
+}"""
+FENCE, COPY = "fence.proxy.async.shared::cta;", "cp.async.bulk.global.shared::cta.bulk_group"
+
+
+def stored(before=FENCE, after="", copy=COPY, stride=128, step=1):
+    source, out = STORE.replace("BEFORE", before).replace("AFTER", after).replace("COPY", copy), torch.zeros(256)
+    return observed(lambda: by_hand(source).k[2, 128](out, stride, step)).findings, out
+
+
+@pytest.mark.parametrize(("before", "after"), [(FENCE, ""), ("", FENCE), ("fence.proxy.async;", "")])
+def test_a_proxy_fence_may_be_on_either_side_of_the_barrier(before, after):
+    findings, out = stored(before, after)
+    assert not findings and out[[5, 133]].tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("before", ["", "fence.acq_rel.gpu;", "fence.proxy.async.global;"])
+def test_tma_needs_a_proxy_fence_after_a_threads_writes(before):
+    (finding,), _ = stored(before)
+    assert finding.kind == "race" and "fence.proxy.async" in finding.message and len(finding.lines) == 2
+
+
+def test_wgmma_needs_one_too():
+    start = 'asm volatile("wgmma.fence'
+    patched = GEMM.replace(start, f"if (t < 64) of_b[0][t] = 0;\n__syncthreads();\n{start}")
+    assert "a wgmma by thread" in observed(lambda: multiply(patched)).findings[0].message
+    assert not observed(lambda: multiply(patched.replace("wgmma.fence", f"{FENCE} wgmma.fence"))).findings
+
+
+def test_blocks_that_copy_to_one_place_race_unless_they_add_or_agree():
+    (finding,), _ = stored(stride=64)
+    assert "Race in global memory" in finding.message and "Blocks run in any order" in finding.message
+    assert not stored(stride=0, step=0)[0]
+    findings, out = stored(copy=COPY.replace("cp.", "cp.reduce.") + ".add.f32", stride=0)
+    assert not findings and out[5] == 11

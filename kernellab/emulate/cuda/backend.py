@@ -11,7 +11,7 @@ from ...cuda import compiler, nvcc, nvrtc
 from ...cuda.backend import SLOT_BYTES, Arguments, HostEntry, KernelEntry, Loaded, Observer, Shape
 from ...cuda.program import Export, Program, Type
 from ...errors import KernelFault, Unsupported
-from .. import gpu
+from .. import gpu, graphs, streams
 from ..ptx.table import engine
 from .build import build
 from .kernels import DeviceKernel, LoadedUnit, memory_of_all, with_reachable
@@ -23,7 +23,7 @@ class Emulator:
         self._observer = observer
 
     def stream(self) -> int:
-        return 0
+        return streams.entered[-1]
 
     def load(self, program: Program, kernels: Sequence[str], host_function: str | None) -> Loaded:
         target, names = gpu.target().target, [*kernels, *filter(None, [host_function])]
@@ -45,9 +45,7 @@ class Emulator:
             return Loaded(entries, None)
         return Loaded(
             entries,
-            HostEntry(
-                exports[-1].types, _capturable(functools.partial(self._call, library, exports[-1]), library.has_atomics)
-            ),
+            HostEntry(exports[-1].types, _capturable(functools.partial(self._call, library, exports[-1]))),
         )
 
     def load_module(self, program: Program) -> ModuleType:
@@ -57,7 +55,8 @@ class Emulator:
             return load_module(program, self._observer)
 
     def load_extension(self, program: Program, function: str, argument_names: Sequence[str]) -> Callable[..., Any]:
-        return compiler.function_of(self.load_module(program), function).named(argument_names)  # type: ignore[no-any-return]
+        run: Callable[..., Any] = compiler.function_of(self.load_module(program), function).named(argument_names)
+        return streams.joining_default()(run)
 
     def _entry(self, name: str, kernel: DeviceKernel, types: list[Type]) -> KernelEntry:
         def launch(shape: Shape, arguments: Arguments) -> None:
@@ -70,11 +69,12 @@ class Emulator:
 
         if recorder := gpu.recorder():
             recorder.loaded(name, kernel.binary)
-        return KernelEntry(types, _capturable(launch, kernel.unit.has_atomics))
+        return KernelEntry(types, _capturable(launch))
 
     def _call(self, library: Library, export: Export, arguments: Arguments) -> None:
         memory = memory_of_all(arguments.tensors)
-        library.run(Call(self._observer, lambda: memory), export.call, tagged(arguments.slots, memory))
+        with streams.joining_default():
+            library.run(Call(self._observer, lambda: memory), export.call, tagged(arguments.slots, memory))
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -92,8 +92,8 @@ class Emulator:
             raise self._observer.lasting(reason) from None
 
 
-def _capturable(function: Callable[..., Any], has_atomics: bool) -> Callable[..., Any]:
+def _capturable(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        return gpu.launch(lambda: function(*arguments), dict(arguments[-1].tensors), has_atomics)
+        return graphs.launch(lambda: function(*arguments), dict(arguments[-1].tensors))
 
     return call

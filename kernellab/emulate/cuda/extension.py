@@ -24,7 +24,7 @@ from ...cuda.program import UNIT_SUFFIXES, Program, with_local_headers
 from ...errors import CompileError, Unsupported, plural
 from ...files import read_text
 from ...tensors import tensors_of
-from .. import gpu
+from .. import gpu, graphs, operators
 from ..ptx.report import Memory
 from . import headers
 from .build import HERE, build
@@ -139,10 +139,9 @@ class _Function:
                 f"{self.name}(): incompatible function arguments. It takes {plural(len(self.names), 'argument')}."
             )
         arguments = [(name, given[name]) for name in self.names]
-        return gpu.launch(
+        return graphs.launch(
             lambda: _Session(self.library, self.observer, self.name, deque(arguments)).run(self.call, self.closure),
             arguments,
-            self.library.has_atomics,
         )
 
 
@@ -269,7 +268,7 @@ class _Session:
 
     def _return(self, value: Any) -> None:
         for held in (leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, _Held) and not leaf.is_on_gpu):
-            gpu.place(held.tensor, on_host=True)
+            gpu.place(held.tensor, gpu.Place.HOST)
         self.result = _unwrapped(value)
 
     def _join(self, *parts: Any) -> str:
@@ -306,6 +305,9 @@ class _Session:
         else:
             result = _call_operator(name, values)
         kept = {id(each.tensor): each for each in held}
+        if is_on_gpu and not any(each.is_on_gpu for each in held):
+            for made in tensors_of(result):
+                operators.arrive(made, name, is_transfer=bool(held))
         return compat.tree_map_only(
             torch.Tensor,
             lambda made: kept.get(id(made)) or _Held(made, memory_of(f"{name}(…)", made, not is_on_gpu)),
@@ -399,4 +401,4 @@ class _RealFunction:
             with self.library.calling(Call(self.observer, lambda: given + self.watcher.alive())), self.watcher:
                 return self.function(*args, **kwargs)
 
-        return gpu.launch(run, [args, kwargs], self.library.has_atomics)
+        return graphs.launch(run, [args, kwargs])

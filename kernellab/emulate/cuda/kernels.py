@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +14,7 @@ from ...cuda.gpus import WARP
 from ...cuda.program import Program
 from ...errors import KernelFault
 from ...tensors import byte_range
-from .. import gpu
+from .. import footprints, gpu
 from ..ptx.launch import Launch, Module
 from ..ptx.report import Memory
 from ..ptx.sampling import run_or_sample
@@ -31,10 +30,6 @@ class LoadedUnit:
     @functools.cached_property
     def module(self) -> Module:
         return Module(self.unit.ptx, functools.partial(locate, self.program), self.program)
-
-    @property
-    def has_atomics(self) -> bool:
-        return bool(re.search(r"\b(atom|red)\.", self.unit.ptx))
 
     def kernel(self, symbol: str, name: str = "") -> "DeviceKernel":
         unit = self.unit
@@ -94,9 +89,10 @@ class DeviceKernel:
         memory: Sequence[Memory],
         cluster: Triple | None = None,
         is_cooperative: bool = False,
+        stream: int | None = None,
     ) -> None:
         observer.note_launch(shape.block)
-        launch = Launch(shape, arguments, memory, self._most_resident(shape), cluster, is_cooperative)
+        launch = Launch(shape, arguments, memory, self._most_resident(shape), cluster, is_cooperative, stream=stream)
         run_or_sample(self.unit.module.kernel(self.binary.symbol), self.binary, launch, observer)
 
     def _most_resident(self, shape: Shape) -> int:
@@ -107,6 +103,7 @@ def memory_of(name: str, tensor: torch.Tensor, is_on_host: bool | None = None) -
     if not tensor.is_cpu:
         raise KernelFault(f"{name} must be a CPU tensor, since this kernel runs on the CPU.")
     is_on_host = gpu.is_on_host(tensor) if is_on_host is None else is_on_host
+    footprints.allocations.add(tensor.untyped_storage())
     space = "host" if is_on_host else "global"
     return Memory(name, *byte_range(tensor), tensor.element_size(), space, tensor.is_floating_point())
 

@@ -25,11 +25,11 @@ from ...cuda.source import functions
 from ...errors import KernelFault, Unsupported
 from ...locations import Location
 from ...spec.trace import Finding, SourceLine
-from .. import gpu
+from .. import footprints, gpu, streams
 from ..ptx import tensor_maps
 from ..ptx.report import Memory
 from ..toolchain import binary_tool
-from . import streams
+from . import streams as host_streams
 from .kernels import DeviceKernel, LoadedUnit, with_reachable
 
 ADDRESS_MASK = (1 << (47 if platform.machine() == "x86_64" else 48)) - 1
@@ -93,6 +93,9 @@ class Call:
     """How the host code itself ended the call, if it did not return."""
     refusal: Finding | None = None
     last_error: int = 0
+    is_async: bool = False
+    stream: int = streams.DEFAULT
+    """These two are of the request that is being answered."""
     event_times: dict[int, float] = field(default_factory=dict)
 
 
@@ -107,7 +110,6 @@ class Library:
         self.code.kernellab_registered.restype = POINTER(_Registered)
         self.code.kernellab_guard.argtypes = [c_void_p, c_void_p]
         self._units = [LoadedUnit(unit, objects.program) for unit in objects.units]
-        self.has_atomics = any(unit.has_atomics for unit in self._units)
         self._kernels: dict[int, DeviceKernel] = {}
         self._variables: dict[int, Memory] = {}
         self.definers: list[int] = []
@@ -173,11 +175,13 @@ class Library:
         name, call = re.sub(r"_v\d$|_pt(sz|ds)$", "", raw_name.decode()), self._call
         try:
             if name.startswith("cuda"):
-                streams.follow(name, words)
-            if (call.fault and name != "release") or _IDLE.fullmatch(name):
+                host_streams.follow(name, words)
+            if (call.fault and name not in ("release", "set_stream")) or _IDLE.fullmatch(name):
                 return 0
             if method := getattr(self, f"_on_{name.removesuffix('Async')}", None):
-                return method(*words[: method.__code__.co_argcount - 1]) or 0
+                count, call.is_async = method.__code__.co_argcount - 1, name.endswith("Async")
+                call.stream = words[count] if call.is_async else streams.DEFAULT  # it follows the usual arguments
+                return method(*words[:count]) or 0
             library = next((title for prefix, title in _LIBRARIES.items() if name.startswith(prefix)), "")
             if not (recorder := gpu.recorder()):
                 raise call.observer.lasting(
@@ -283,11 +287,7 @@ class Library:
         arguments = [
             ctypes.string_at(pointer, parameter.bytes) for pointer, parameter in zip(pointers, parameters, strict=True)
         ]
-        words = [int.from_bytes(argument[:8], "little") & ADDRESS_MASK for argument in arguments] if stream else []
-        streams.note_work(
-            stream, "a kernel", any(each.begin <= word < each.end for word in words for each in self._call.memory())
-        )
-        kernel.run(self._call.observer, shape, arguments, self._memory(), cluster, bool(is_cooperative))
+        kernel.run(self._call.observer, shape, arguments, self._memory(), cluster, bool(is_cooperative), stream)
 
     def _on_allow_shared(self, stub: int, size: int) -> None:
         kernel, size = self.kernel_at(stub), c_int64(size).value
@@ -356,7 +356,7 @@ class Library:
                 self._with_place(f"There is not enough memory here for {size:,} bytes. Try smaller axes.")
             ) from None
         address = -(-pages.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-        _allocations[address] = Memory(name, address, address + size), pages
+        _allocations[address] = Memory(name, address, address + size), footprints.Buffer(pages)
         _write(answer, address | tag)
         return 0
 
@@ -408,10 +408,15 @@ class Library:
     ) -> None:
         if not width * height or self._skips(to, to_pitch * (height - 1) + width):
             return
+        is_within_device = self._holding(to) and self._holding(source) and min(to, source) > ADDRESS_MASK
         to = self._checked(to, to_pitch * (height - 1) + width, c_int(kind).value in _TO_DEVICE)
         source = self._checked(source, pitch * (height - 1) + width, c_int(kind).value in _FROM_DEVICE)
-        for row in range(height):
-            ctypes.memmove(to + row * to_pitch, source + row * pitch, width)
+        with self._working("a copy", width, height, (to, to_pitch), (source, pitch)):
+            for row in range(height):
+                ctypes.memmove(to + row * to_pitch, source + row * pitch, width)
+        # The host waits for a plain copy of its own memory, and for any copy to memory that is not pinned.
+        if not self._holding(to) or not (is_within_device or self._call.is_async):
+            streams.wait_for(self._call.stream)
 
     def _on_cudaMemcpy(self, to: int, source: int, size: int, kind: int) -> None:
         self._on_cudaMemcpy2D(to, 0, source, 0, size, 1, kind)
@@ -419,11 +424,24 @@ class Library:
     def _on_cudaMemset2D(self, to: int, pitch: int, value: int, width: int, height: int) -> None:
         if width * height and not self._skips(to, pitch * (height - 1) + width):
             to = self._checked(to, pitch * (height - 1) + width, True)
-            for row in range(height):
-                ctypes.memset(to + row * pitch, value & 255, width)
+            with self._working("a memset", width, height, (to, pitch)):
+                for row in range(height):
+                    ctypes.memset(to + row * pitch, value & 255, width)
 
     def _on_cudaMemset(self, to: int, value: int, size: int) -> None:
         self._on_cudaMemset2D(to, 0, value, size, 1)
+
+    @contextmanager
+    def _working(self, name: str, width: int, height: int, *places: tuple[int, int]) -> Iterator[None]:
+        """Each place is an address and a pitch. The first is written."""
+        accesses = [
+            access
+            for at, place in enumerate(places if streams.is_following() else ())
+            for access in footprints.of_rows(*place, width, height, writes=not at)
+        ]
+        with streams.work(name, [access.allocation for access in accesses], self._call.stream) as working:
+            yield
+            working.accesses += accesses
 
     def _variable(self, symbol: int) -> Memory:
         if symbol not in self._variables:
@@ -464,10 +482,19 @@ class Library:
         _write(answer, 1000 * major + 10 * minor, c_int)
 
     def _on_cudaStreamCreate(self, answer: int) -> None:
-        streams.create(answer)
+        host_streams.create(answer)
 
     def _on_cudaStreamCreateWithFlags(self, answer: int, flags: int) -> None:
-        streams.create(answer, flags)
+        host_streams.create(answer, flags)
+
+    def _on_current_stream(self) -> int:
+        return streams.entered[-1]
+
+    def _on_set_stream(self, stream: int) -> None:
+        streams.entered[-1] = stream
+
+    def _on_cudaEventCreate(self, answer: int) -> None:
+        _write(answer, next(streams.handles))
 
     def _on_cudaStreamIsCapturing(self, stream: int, answer: int) -> None:
         _write(answer, 0, c_int)
@@ -481,7 +508,7 @@ class Library:
 
     _on_cudaDriverGetVersion, _on_cudaEventRecordWithFlags = _on_cudaRuntimeGetVersion, _on_cudaEventRecord
     _on_cudaStreamCreateWithPriority = _on_cudaStreamCreateWithFlags
-    _on_cudaEventCreate = _on_cudaEventCreateWithFlags = _on_cudaStreamCreate
+    _on_cudaEventCreateWithFlags = _on_cudaEventCreate
 
     def _on_cudaPeekAtLastError(self) -> int:
         return self._call.last_error

@@ -13,9 +13,10 @@ import numpy
 
 from ...compat import parallel_address
 from ...cuda.backend import Observer, Shape, Triple
-from ...cuda.binary import Locate, demangled, origins
+from ...cuda.binary import Locate, demangled, origins, readable
 from ...cuda.program import Program
-from .. import gpu
+from .. import gpu, streams
+from ..footprints import Buffer
 from . import syntax
 from .code import HIDDEN, WINDOWS, Flags
 from .encode import encode
@@ -42,7 +43,7 @@ class _Request(ctypes.Structure):
         ("kernel", ctypes.POINTER(_Kernel)),
         ("parameters", c_void_p),
         ("regions", c_char_p),
-        ("numbers", c_int64 * 22),
+        ("numbers", c_int64 * 23),
         ("parallel", c_void_p),
         ("report", _Reporter),
     )
@@ -61,6 +62,8 @@ class Launch:
     is_cooperative: bool = False
     scratch: object = None
     """Memory that is only this launch's, and lives as long as it does."""
+    stream: int | None = None
+    """None is the current one."""
 
 
 class Module:
@@ -71,10 +74,11 @@ class Module:
         self.syntax, self.program = syntax.Module(ptx), program
         self.origins = [(place, is_in_library or not program) for place, is_in_library in origins(ptx, locate)]
         variables = [each for each in self.syntax.variables.values() if each.space in ("global", "const")]
-        self._storage = numpy.zeros(sum(round_up(each.bytes, _GAP) + _GAP for each in variables) + _GAP, numpy.uint8)
+        size = sum(round_up(each.bytes, _GAP) + _GAP for each in variables) + _GAP
+        self._storage = Buffer(numpy.zeros(size, numpy.uint8))
         self.addresses = {name: 16 * number for number, name in enumerate(self.syntax.functions, 1)}
         self.variables: dict[str, Memory] = {}
-        address = round_up(self._storage.ctypes.data, _GAP)
+        address = round_up(self._storage.data_ptr(), _GAP)
         for variable in variables:
             self.addresses[variable.name] = address
             self.variables[variable.name] = Memory(_source_name(variable.name), address, address + variable.bytes)
@@ -102,7 +106,7 @@ def _source_name(symbol: str) -> str:
 
 class Kernel:
     def __init__(self, module: Module, symbol: str) -> None:
-        self.module, self.function = module, module.syntax.functions[symbol]
+        self.module, self.function, self._name = module, module.syntax.functions[symbol], readable(symbol)
         self.lowered = lowered = lower(module.syntax, symbol, module.addresses, module.origins)
         encoded = encode(lowered)
         self.sites, self.statements, self.may_wait = encoded.sites, encoded.statements, encoded.may_wait
@@ -131,7 +135,10 @@ class Kernel:
     def launch(self, launch: Launch, observer: Observer) -> Report:
         """Raises the fault that it meets."""
         prepared = Prepared(self, launch)
-        report = prepared.run(range(math.prod(prepared.clusters)), observer.is_checking, observer.is_reversed)
+        ranges = ((memory.begin, memory.end) for memory in prepared.memory if observer.is_checking)
+        with streams.launch(self._name, ranges, launch.stream, self.may_wait) as marks:
+            clusters = range(math.prod(prepared.clusters))
+            report = prepared.run(clusters, observer.is_checking, observer.is_reversed, marks=marks)
         if report.events:
             report.conclude(observer)
         return report
@@ -193,6 +200,7 @@ class Prepared:
         profile: int = 0,
         is_replay: bool = False,
         spoiled: tuple[int, int] = (-1, 0),
+        marks: int = 0,
     ) -> Report:
         events: list[Event] = []
         shape, resident = self.launch.shape, max(self.launch.most_resident // math.prod(self.cluster), 1)
@@ -201,7 +209,7 @@ class Prepared:
         modes = checks, is_reversed, only_bounds, is_replay, *spoiled
         request = _Request(
             *(ctypes.pointer(self.kernel.native), ctypes.addressof(self._parameters), self._regions),
-            (*sizes, *modes, threads, clusters.start, len(clusters), profile),
+            (*sizes, *modes, threads, clusters.start, len(clusters), profile, marks),
             parallel_address(),
             _Reporter(lambda event: events.append(Event.from_buffer_copy(event.contents))),
         )

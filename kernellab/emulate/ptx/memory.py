@@ -162,7 +162,9 @@ def _atomic(code: Code, statement: Statement) -> None:
 
 @lowers("membar fence")
 def _fence(code: Code, statement: Statement) -> None:
-    if not any(modifier.startswith(("proxy", "mbarrier_init")) for modifier in statement.modifiers):
+    if any(modifier.startswith("async") for modifier in statement.modifiers) and "global" not in statement.modifiers:
+        code.emit("fence.proxy")
+    elif not any(modifier.startswith(("proxy", "mbarrier_init")) for modifier in statement.modifiers):
         code.emit("fence", immediate=int(not statement.one_of("cta", "cluster", "acquire")))
 
 
@@ -275,7 +277,7 @@ def _copy_bulk(code: Code, statement: Statement) -> None:
     )
     op.numbers, (near_flags, far_flags) = [], (Flags.WRITES, Flags.READS)[:: 1 if is_load else -1]
     if operation:  # only a tensor map knows its type, so there is a function for each
-        op.numbers = [len(op.operands)]
+        op.numbers, far_flags = [len(op.operands)], far_flags | Flags.READS | Flags.STRONG
         op.operands += [code.sized(_reduction(operation, each), 8) for each in DEVICE_TYPES]
     far_site, far_base = _copy_site(code, far, far_flags | Flags.ASYNC, 16)
     op.sites = [_copy_site(code, near, near_flags | Flags.ASYNC, 16), (far_site, None if corner else far_base)]

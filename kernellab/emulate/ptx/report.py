@@ -13,7 +13,8 @@ from ...locations import Location
 from ...spec.trace import AccessCount, Finding, SourceLine
 from .code import Flags, Site
 
-_WARNINGS = {"race": "race", "unfinished copy": "race", "unwritten": "unwritten", "absent lane": "absent lane"}
+_WARNINGS = dict.fromkeys(["race", "unfinished copy", "unfenced"], "race")
+_WARNINGS |= {"unwritten": "unwritten", "absent lane": "absent lane"}
 _MAX_FINDINGS = 8
 _FIRST_PAGES = 1 << 24
 _WAITS = {
@@ -181,6 +182,13 @@ class Report:
                 other = self.sites[event.other_site].action
                 what = f"Race in shared memory, at {self._element(event)}: {_with_article(action)} by {who}"
                 return f"{what}, while {_with_article(other)} there is still in flight.", _WAITS[other]
+            case "unfenced":
+                fence = "fence.proxy.async" if self.program else "fence_async_shared()"
+                return (
+                    f"Race in shared memory, at {self._element(event)}: {_with_article(action)} by {who} "
+                    f"may miss a write by {self._thread(event.other_thread)}.",
+                    f"TMA and wgmma see such a write only after a fence. Put {fence} between it and the barrier.",
+                )
             case "unfinished product":
                 return f"The result of a wgmma is used by {who} while it is still in flight.", _WAITS["wgmma"]
             case "unwritten":

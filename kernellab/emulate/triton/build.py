@@ -61,14 +61,14 @@ def _flags(lines: int = 0) -> list[str]:
 
 
 def build_runtime() -> Path:
-    source = _read("program.h", "../../team.h", "runtime.c", "races.c", "launch.c", "dot.c")
+    source = _read("program.h", "../../team.h", "../../footprint.h", "runtime.c", "races.c", "launch.c", "dot.c")
     return build_library(source, [*_flags(), "-ffp-contract=fast", "-fwrapv", "-pthread"])
 
 
 @functools.cache
 def runtime() -> ctypes.CDLL:
     library = ctypes.CDLL(str(build_runtime()), ctypes.RTLD_GLOBAL)  # kernels find its functions when they are loaded
-    library.kl_launch.argtypes = [c_void_p, c_int64, c_char_p, *[c_int] * 4, c_void_p, c_int, c_int, c_void_p]
+    library.kl_launch.argtypes = [c_void_p, c_int64, c_char_p, *[c_int] * 4, c_void_p, c_int, c_int, c_void_p, c_void_p]
     return library
 
 

@@ -26,8 +26,9 @@ from ...compat.triton import DOES_NOT_FIT, Builder, cache_manager, is_driver_of,
 from ...cuda.backend import MAX_THREADS, Observer
 from ...cuda.gpus import REGISTERS, WARP
 from ...errors import Unsupported
-from .. import gpu
-from ..stand_in import GPU, state
+from .. import gpu, streams
+from ..stand_in.callers import state
+from ..stand_in.tensors import GPU
 from .build import NativeKernel, NeverLoaded, TargetBackend
 from .ir import NotLowered
 from .launch import Launcher
@@ -206,7 +207,7 @@ class CpuDriver(DriverBase):
         return f"kernellab {bool(state.depth)} {gpu.target().capability}"
 
     def get_current_stream(self, device: Any) -> int:
-        return 0
+        return streams.entered[-1]
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
         from triton.testing import do_bench

@@ -17,8 +17,8 @@ from ...cuda.backend import MAX_GRID, Observer, Triple
 from ...errors import CompileError, KernelFault, KernelLabError, Unsupported, plural
 from ...locations import Location, callers_lines, is_users, jit_functions
 from ...spec.trace import Finding, SourceLine
-from ...tensors import byte_range
-from .. import gpu
+from ...tensors import byte_range, storages_of
+from .. import footprints, gpu, graphs, streams
 from .arguments import Given, leaves, tensor_of, without_descriptors
 from .build import NativeKernel, build, runtime
 from .threads import Region, Saved, Suspects, ThreadCheck
@@ -89,7 +89,7 @@ class Launcher:
         if observer.sampling and not self._compiled:
             raise CompileError(self._failure)
         if self.needs_engine or observer.sampling:
-            return self._launch_on_engine((x, y, z), given)
+            return self._launch_on_engine((x, y, z), given, stream)
         arguments, regions, packed = [], [], b""
         for (name, type_, value), uses in zip(without_descriptors(given), self._metadata.uses, strict=False):
             if type_.startswith("*"):
@@ -105,11 +105,10 @@ class Launcher:
         packed += b"".join(_WHOLE.pack(start, end, *uses) for _, start, end in others)
         regions += [Region(start, end, torch.uint8, uses[0]) for _, start, end in others]
         touched = [tensor for (_, tensor), uses in zip(arguments, self._metadata.uses, strict=False) if uses[0]]
-        has_atomics = any(region.uses & Use.UPDATES for region in regions)
-        run = functools.partial(self._run, kernel, (x, y, z), packed, arguments, regions)
-        gpu.launch(lambda: self._checking_threads(run, (x, y, z), given, regions), touched, has_atomics)
+        run = functools.partial(self._run, kernel, (x, y, z), packed, arguments, regions, stream)
+        graphs.launch(lambda: self._checking_threads(run, (x, y, z), given, regions), touched)
 
-    def _launch_on_engine(self, grid: Triple, given: Given) -> None:
+    def _launch_on_engine(self, grid: Triple, given: Given, stream: int) -> None:
         tensors = [tensor for _, _, value in given if isinstance(tensor := tensor_of(value), torch.Tensor)]
 
         def run() -> None:
@@ -118,10 +117,10 @@ class Launcher:
                 return self._on_engine.sample(grid, given, observer)
             regions = [Region(*byte_range(tensor), tensor.dtype, anything) for tensor in tensors if tensor.is_cpu]
             regions += [Region(start, end, torch.uint8, anything) for _, start, end in gpu.reachable()]
-            self._checking_threads(lambda: self._on_engine.run(grid, given, observer), grid, given, regions)
+            self._checking_threads(lambda: self._on_engine.run(grid, given, observer, stream), grid, given, regions)
 
         if all(grid):
-            gpu.launch(run, tensors, has_atomics=True)
+            graphs.launch(run, tensors)
 
     def _checking_threads(self, run: Callable[[], Suspects], grid: Triple, given: Given, regions: list[Region]) -> None:
         if not (observer := self._observer()).is_checking or not self._compiled:
@@ -132,20 +131,30 @@ class Launcher:
         self._threads.run(run, lambda: self._on_engine.prepared(grid, given), observer, (sizes, integers), regions)
 
     def _run(
-        self, kernel: NativeKernel, grid: Triple, packed: bytes, values: list[tuple[str, Any]], regions: list[Region]
+        self,
+        kernel: NativeKernel,
+        grid: Triple,
+        packed: bytes,
+        values: list[tuple[str, Any]],
+        regions: list[Region],
+        stream: int,
     ) -> Suspects:
         observer = self._observer()
         options = _WATCHES if observer.is_checking else 0
         options |= (_REVERSED if observer.is_reversed else 0) | (_MAY_WAIT if self._metadata.may_wait else 0)
 
-        def launch(report: _Report) -> Any:
-            repeated = _IS_REPEATED if self._has_updated_twice else 0
+        def launch(report: _Report, marks: int = 0) -> Any:
+            repeated = _IS_REPEATED if self._has_updated_twice or marks else 0
             return runtime().kl_launch(
                 *(*kernel.loaded, packed, len(packed) // _WHOLE.size, *grid),
-                *(parallel_address(), gpu.threads(), options | repeated, ctypes.byref(report)),
+                *(parallel_address(), gpu.threads(), options | repeated, marks, ctypes.byref(report)),
             )
 
-        outcome = launch(report := _Report())
+        if streams.is_following():
+            footprints.allocations.update(storages_of([tensor for _, tensor in values]))
+        ranges = [(region.begin, region.end) for region in regions if region.uses and observer.is_checking]
+        with streams.launch(self._function.__name__, ranges, stream, self._metadata.may_wait) as marks:
+            outcome = launch(report := _Report(), marks)
         observer.note_traffic(report.loaded, report.stored)
         if outcome == _UPDATED_TWICE:  # once more, to learn by whom. Its later launches are watched closely at once
             self._has_updated_twice = True

@@ -4,6 +4,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,8 +42,8 @@ class TargetKernel:
     def sample(self, grid: Triple, arguments: Given, observer: Observer) -> None:
         run_or_sample(self.kernel, self._binary, self._launch(grid, arguments), observer)
 
-    def run(self, grid: Triple, arguments: Given, observer: Observer) -> Suspects:
-        report = self.kernel.launch(self._launch(grid, arguments), observer)
+    def run(self, grid: Triple, arguments: Given, observer: Observer, stream: int) -> Suspects:
+        report = self.kernel.launch(replace(self._launch(grid, arguments), stream=stream), observer)
         races = [event for event in report.global_races() if event.is_in_one_block]
         programs = {event.site: event.block // self._metadata.num_ctas for event in races}
         return Suspects(programs, sum(report.events[-1].values[:2])) if races else Suspects()

@@ -110,6 +110,10 @@ struct Checker {
     std::vector<LoggedLoad> log;
     std::vector<i64> unwritten;  // granules, by region
 
+    // Asynchronous reads of shared memory see only the stores that some thread knew of at a fence.proxy.async.
+    Clock proxied;
+    u32 proxied_floor = 0;
+
     Clock signals;  // what the cluster's strong stores have released to its own threads
     u32 landed = 0, fenced = 0, published = 0, acquired = 0;
     std::priority_queue<u32> unexplored;
@@ -171,11 +175,21 @@ struct Checker {
         u32 ours = watch.sites[own.site].flags, theirs = watch.sites[other.site].flags;
         bool is_far = is_foreign(other, !is_shared(address)), is_one_warp = !is_far && own.thread / Lanes == other.thread / Lanes;
         if (!((ours | theirs) & Writes)) return;
+        if ((ours | theirs) & Async && !is_shared(address) && !is_far) return;  // its stamp is the issuing thread's
         if (ours & theirs & Strong && !(ours & theirs & Volatile && is_one_warp)) return;
         if (other.is_repeated && !(ours & Writes) && actors[warp.index].has_stored[other.site] & Bit[own.thread % Lanes]) return;
         if (is_far && ((theirs & Strong && acquired_at.count(address)) || knows_afar(other))) return;
         if (!reported.insert(u32(is_far) << 31 | own.site << 16 | other.site | is_one_warp << 15).second) return;
-        Event event = event_of(other.time == InFlight ? "unfinished copy" : "race", warp, own.site, own.thread % Lanes);
+        record_pair(other.time == InFlight ? "unfinished copy" : "race", warp, own, other, address, region, is_far);
+    }
+
+    __attribute__((noinline)) void require_proxied(Warp& warp, Stamp own, Stamp store, u64 address, const Watched& region) {
+        if (watch.sites[store.site].flags & Async || store.time <= proxied[store.thread / Lanes] || !knows_nearby(own, store, false)) return;
+        if (reported.insert(own.site << 16 | store.site).second) record_pair("unfenced", warp, own, store, address, region, false);
+    }
+
+    void record_pair(const char* kind, Warp& warp, Stamp own, Stamp other, u64 address, const Watched& region, bool is_far) {
+        Event event = event_of(kind, warp, own.site, own.thread % Lanes);
         int threads = warp.block->warp_count * Lanes, rank = other.thread / threads;
         event.other_site = other.site, event.address = address, event.region = &region - &watch.regions[0];
         if (rank < cluster.blocks.size()) event.other_thread = other.thread % threads, event.other_block = block_number(is_far ? watch.owner(other.time) : cluster.number, rank);
@@ -258,6 +272,7 @@ struct Checker {
                     continue;
                 }
                 check(old);
+                if (!is_global && stage == Begins && old.time > proxied_floor) require_proxied(warp, own, old, address + done, region);
                 if (watch.has_atomics && shadow.has_others) check(others[0]), check(others[1]);
                 if (!is_global && old.time < start && granule == first) warn_unwritten(warp, own.site, own.thread % Lanes, address, region);
                 if (!is_global && old.time < start && flags & Writes) shadow.stores[granule] = {start, own.thread, own.site};
@@ -333,8 +348,12 @@ struct Checker {
         if (stage == Lands) own = {landed, u16(actors.size() * Lanes), site};
         bool is_watched = flags & (Reads | Writes) && !watch.request.only_bounds;
         if (is_shared(address) && is_watched) touch<false>(warp, shadows[rank ? rank - 1 : warp.block - &cluster.blocks[0]], *region, own, flags, address, bytes, memory, value, stage);
-        else if (region->shadow && is_watched && !(flags & Async)) touch<true>(warp, *region->shadow, *region, own, flags, address, bytes, memory, value, stage);
+        else if (region->shadow && is_watched && (value || flags & Reads)) touch<true>(warp, *region->shadow, *region, own, flags, address, bytes, memory, value, stage);
         else if (value) memcpy(memory, value, bytes);
+    }
+
+    __attribute__((noinline)) void mark_global(const Site& site, u64 address, u64 bytes) {
+        if (!is_shared(address) && !is_local(address)) mark(watch.request.marks, address & AddressMask, bytes, !!(site.flags & Writes), !!(site.flags & Strong));
     }
 
     __attribute__((noinline)) void count(u16 site, const u64* addresses, u32 active) {
@@ -371,6 +390,7 @@ void check_access(Warp& warp, u16 number, const u64* addresses, u32 active, cons
         else for (int lane = Lanes; !is_done && lane--;) if (active & Bit[lane]) access(lane);
     }
     if (stage == Ends) return;
+    if (checker.watch.request.marks) EACH_OF(active) checker.mark_global(site, addresses[lane], site.size);
     if (use.region->begin < LocalWindow) note_traffic(warp, site.flags & Reads ? __builtin_popcount(active) * site.size : 0, site.flags & Writes ? __builtin_popcount(active) * site.size : 0);
     if (use.requests < CountedRequests) checker.count(number, addresses, active);
     if (warp.tally) profile_access(warp, site, use.region->end ? use.region - &checker.watch.regions[0] : -1, addresses, active);
@@ -382,8 +402,14 @@ void check_range(Warp& warp, u16 site, int lane, u64 address, u64 bytes, Stage s
     if (stage == Lands) checker.landed = checker.tick();
     checker.access<false>(warp, site, lane, address, bytes, nullptr, stage);
     u32 flags = checker.watch.sites[site].flags;
+    if (checker.watch.request.marks) checker.mark_global(checker.watch.sites[site], address, bytes);
     if (!is_shared(address)) note_traffic(warp, flags & Reads ? bytes : 0, flags & Writes ? bytes : 0);
     if (warp.tally && stage <= Begins) profile_range(warp, checker.watch.sites[site], address, bytes);
+}
+
+void store_checked(Warp& warp, u16 site, int lane, u64 address, const char* value, u64 bytes) {
+    warp.checker->actors[warp.index].is_open = true;
+    warp.checker->access<false>(warp, site, lane, address, bytes, value, Now);
 }
 
 void note_traffic(Warp& warp, u64 loaded, u64 stored) { warp.checker->loaded += loaded, warp.checker->stored += stored; }
@@ -436,6 +462,8 @@ void note_fence(Warp& warp) {
     Checker& checker = *warp.checker;
     if (checker.watch.has_signals) checker.fenced = checker.now, checker.published = 0, checker.move_all_on();
 }
+
+void note_proxy_fence(Warp& warp) { release(warp, warp.checker->proxied), warp.checker->proxied_floor = warp.checker->floor; }
 
 // A relaxed or volatile store tells other clusters only of what came before the last fence.
 void before_signal(Warp& warp, u16 site, const u64* addresses, u32 active) {
@@ -495,7 +523,7 @@ Watch* begin_watch(const Request& request) {
         watch.has_signals |= site.flags & Acquires, watch.has_atomics |= site.flags & Reads && site.flags & Writes;
         if (!(site.flags & Writes)) continue;
         if (site.flags & MayBeShared) watch.shared_granule |= site.size;
-        for (size_t at = 0; site.flags & MayBeGlobal && !(site.flags & Async) && at < sizes.size(); at++)
+        for (size_t at = 0; site.flags & MayBeGlobal && at < sizes.size(); at++)
             if (watch.regions[at].begin < LocalWindow && (!site.roots || site.roots & watch.regions[at].roots)) sizes[at] |= site.size;
     }
     // Regions that overlap share one shadow.
@@ -540,6 +568,7 @@ void begin_cluster(Checker& checker) {
     for (Checker::Use& use : checker.uses) use.requests = counts ? 0 : CountedRequests;
     checker.unwritten.clear();
     for (const Watched& region : watch.regions) checker.unwritten.push_back((region.end - region.begin) >> checker.shadows[0].shift);
+    checker.proxied_floor = checker.start, checker.proxied.resize(checker.actors.size() + 1);
     checker.fenced = checker.published = checker.acquired = 0;
     if (watch.has_signals) checker.unexplored = {}, checker.reached = {}, checker.known_clusters = {}, checker.acquired_at = {};
 }

@@ -149,6 +149,7 @@ void land_bulk(const BulkCopy& copy) {
             } else {
                 char *to = copy.is_load ? near : far, *from = copy.is_load ? far : near;
                 if (copy.reduction) (element == 2 ? reduce<u16> : element == 4 ? reduce<u32> : reduce<u64>)(to, from, copy.reduction);
+                else if (step == 16 && warp.checker && !copy.is_load) store_checked(warp, copy.site + 1, copy.lane, address + at, from, 16);
                 else if (step == 16) memcpy(to, from, 16);
                 else if (copy.is_load && copy.map.type >= FirstTf32) *(u32*)to = (*(u32*)from + 0xfff + (*(u32*)from >> 13 & 1)) & 0xffffe000;
                 else memcpy(to, from, step);

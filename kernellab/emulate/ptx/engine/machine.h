@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "../../footprint.h"
 #include "lanes.h"
 
 // Generic addresses. Shared and local memory have windows. In the former, bits 24 and up may hold a block's rank plus one.
@@ -71,6 +72,7 @@ struct Request {
     i64 spoiled_site, spoiled_bits;  // a load in which all warps but the first get those bits flipped
     i64 threads, first_cluster, cluster_count;
     Profile* profile;   // with one, tensor cores compute nothing
+    const Marked* marks;  // null unless streams are followed
     void* parallel;
     void (*report)(const Event*);
 };
@@ -220,12 +222,14 @@ enum Stage { Now, Begins, Ends, Lands };
 // Checks the active lanes' addresses. With `values`, which has one after another, it also stores them.
 void check_access(Warp& warp, u16 site, const u64* addresses, u32 active, const void* values = nullptr, Stage stage = Now);
 void check_range(Warp& warp, u16 site, int lane, u64 address, u64 bytes, Stage stage);
+void store_checked(Warp& warp, u16 site, int lane, u64 address, const char* value, u64 bytes);
 void note_traffic(Warp& warp, u64 loaded, u64 stored);
 void note_heap(u64 address, u64 bytes);  // 0 bytes when it is freed
 
 void note_warp_sync(Warp& warp, u32 members);
 void note_block_sync(Block& block);
 void note_fence(Warp& warp);
+void note_proxy_fence(Warp& warp);
 void release(Warp& warp, Clock& clock);
 void release_landed(Warp& warp, Clock& clock);
 void acquire(Warp& warp, const Clock& clock);

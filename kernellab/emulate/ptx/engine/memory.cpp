@@ -234,6 +234,8 @@ void fence(Warp& warp, const Instruction& instruction, u32) {
     if (warp.checker && instruction.immediate) note_fence(warp);
 }
 
+void proxy_fence(Warp& warp, const Instruction&, u32) { if (warp.checker) note_proxy_fence(warp); }
+
 // The stack of calls, which holds return addresses and the registers of recursive functions. The immediate is the size.
 void push(Warp& warp, const Instruction& instruction, u32 active) {
     i32 at = instruction.at[0], size = instruction.immediate;
@@ -314,6 +316,7 @@ __attribute__((constructor)) void define_memory() {
     INSTRUCTION("atom.4", Masked, atomic<u32>)
     INSTRUCTION("atom.8", Masked, atomic<u64>)
     INSTRUCTION("fence", Masked, fence)
+    INSTRUCTION("fence.proxy", Masked, proxy_fence)
     INSTRUCTION("push", Masked, push)
     INSTRUCTION("pop", Masked, pop)
     INSTRUCTION("malloc", Masked, allocate)

@@ -133,7 +133,7 @@ static void join_helpers(Launch *launch) {
 
 /* `parallel` is torch's GOMP_parallel, or null. */
 int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count, int x, int y, int z,
-              Parallel *parallel, int threads, int options, Report *report) {
+              Parallel *parallel, int threads, int options, const Marked *marks, Report *report) {
     Argument arguments[count + 1];
     Shadow shadows[count + 1];
     pthread_t helpers[MOST_HELPERS];
@@ -148,7 +148,7 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
     Launch launch = {program, scratch_bytes, (i64)x * y * z, .options = options, .report = report, .helpers = helpers};
     launch.first_failed = INT64_MAX;
     launch.batch = options & MAY_WAIT ? 1 : MAX(launch.count / (threads * 16), 1);
-    launch.shared = (Program){arguments, count, {0}, {x, y, z}, {.site = -1}, {0}, &launch.first_failed, &launch};
+    launch.shared = (Program){arguments, count, {0}, {x, y, z}, {.site = -1}, {0}, &launch.first_failed, &launch, .marks = marks};
     report->race.site = -1;
 
     Races *races = 0;
@@ -156,7 +156,7 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
         if (!(races = calloc(1, sizeof(Races)))) return NO_MEMORY_TO_WATCH;
         races->race = &report->race, races->revisits = &report->revisits;
         races->uses_bitmaps = !(options & IS_REPEATED) && threads <= MOST_BITMAPS;
-        if (make_shadows(races, arguments, count, shadows)) launch.races = races;
+        if (make_shadows(races, arguments, count, shadows) || marks) launch.races = races;
     }
     run_on_team(&launch.team, parallel, launch.count > 1 ? threads : 1, run_programs, &launch, !(options & MAY_WAIT));
     join_helpers(&launch);
@@ -168,5 +168,5 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
     if (!repeats) return outcome;
     if (is_in_place) return UPDATED_TWICE;  /* the caller has to undo the repetition */
     report->traffic = (Traffic){0};
-    return kl_launch(program, scratch_bytes, given, count, x, y, z, parallel, threads, options | IS_REPEATED, report);
+    return kl_launch(program, scratch_bytes, given, count, x, y, z, parallel, threads, options | IS_REPEATED, marks, report);
 }

@@ -50,6 +50,7 @@ typedef struct {
     const i64 *first_failed;     /* the lowest program that has failed on any thread */
     Launch *launch;
     Watcher *watcher;            /* null unless races are looked for */
+    const void *marks;           /* null unless streams are followed */
     int is_waiting;
 } Program;
 
@@ -103,7 +104,7 @@ INLINE int keeps_waiting(Program *P, u32 *turns) {
     return !abandoned(P);
 }
 
-INLINE int is_watched(const Program *P, Access access) { return P->watcher && (access.root < 0 || P->arguments[access.root].shadow); }
+INLINE int is_watched(const Program *P, Access access) { return P->watcher && (access.root < 0 || P->arguments[access.root].shadow || P->marks); }
 
 /* How many of a row's leading elements are unmasked, side by side, in bounds and of no interest to the race check. */
 INLINE int writable_in_place(const Program *P, Access access, Line line) {

@@ -396,6 +396,7 @@ INLINE int root_of(const Program *P, Access access, i64 address) {
 /* Through a pointer that the kernel has made, each element may lie in another tensor. */
 INLINE void watch(Program *P, Access access, i64 address, i64 count, const char *from, int is_atomic) {
     Watcher *W = P->watcher;
+    if (P->marks) mark(P->marks, address, count * access.size, from != 0, is_atomic);
     for (i64 end = address + count * access.size, bytes; address < end; address += bytes, from = from ? from + bytes : 0) {
         Shadow *shadow = P->arguments[root_of(P, access, address)].shadow;
         if (!shadow) {
@@ -432,7 +433,7 @@ void kl_watch_store(Program *P, Access access, i64 address, i64 count, const voi
 /* Stores of a row whose elements lie apart: at `addresses`, or else along the line. Returns whether it took them. */
 static int hold_stores(Program *P, Access access, Line line, const i64 *addresses, const i1 *mask, const void *from) {
     Shadow *shadow = access.root < 0 ? 0 : P->arguments[access.root].shadow;
-    if (!shadow || 1 << shadow->shift != access.size) return 0;
+    if (!shadow || P->marks || 1 << shadow->shift != access.size) return 0;
     Watcher *W = P->watcher;
     const i64 begin = shadow->begin;
     Held *held = W->held;
@@ -496,6 +497,7 @@ static void pass_signal(Watcher *W, i64 address, int order) {
 void kl_end_atomic(Program *P, Access access, i64 address, int order, int has_changed) {
     Watcher *W = P->watcher;
     u32 segment = W->segment;
+    if (P->marks && has_changed) mark(P->marks, address, access.size, 1, 1);
     int is_signal = passes_signals(P, access, address) != 0;
     if (is_signal) pass_signal(W, address, has_changed ? order : order & ACQUIRES);
     if (is_signal && is_watched(P, access)) unlock(&W->races->turn_lock);

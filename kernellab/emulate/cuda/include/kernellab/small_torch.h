@@ -675,20 +675,23 @@ template <class Type> requires std::is_class_v<Type> && (sizeof(Type::x) == 2) _
 #define C10_CUDA_KERNEL_LAUNCH_CHECK() C10_CUDA_CHECK(cudaGetLastError())
 
 // <c10/cuda/CUDAStream.h>
+extern "C" long kernellab_ask(const char* name, const long* arguments);
 namespace c10::cuda {
 struct CUDAStream {
-    cudaStream_t stream() const { return nullptr; }
-    operator cudaStream_t() const { return nullptr; }
-    void synchronize() const {}
+    cudaStream_t handle;
+    cudaStream_t stream() const { return handle; }
+    operator cudaStream_t() const { return handle; }
+    void synchronize() const { cudaStreamSynchronize(handle); }
 };
-inline CUDAStream getCurrentCUDAStream(int = -1) { return {}; }
+inline CUDAStream getCurrentCUDAStream(int = -1) { long none = 0, handle = kernellab_ask("current_stream", &none); return {cudaStream_t(handle == cudaErrorInitializationError ? 0 : handle)}; }
 inline CUDAStream getDefaultCUDAStream(int = -1) { return {}; }
-inline CUDAStream getStreamFromPool(bool = false, int = -1) { return {}; }
-inline void setCurrentCUDAStream(CUDAStream) {}
+inline CUDAStream getStreamFromPool(bool = false, int = -1) { CUDAStream made = {}; return cudaStreamCreateWithFlags(&made.handle, cudaStreamNonBlocking), made; }
+inline CUDAStream getStreamFromExternal(cudaStream_t handle, int) { return {handle}; }
+inline void setCurrentCUDAStream(CUDAStream stream) { kernellab_ask("set_stream", (const long*)&stream.handle); }
 inline int current_device() { return 0; }
 inline int device_count() { return 1; }
 inline void set_device(int) {}
-inline void device_synchronize() {}
+inline void device_synchronize() { cudaDeviceSynchronize(); }
 }  // namespace c10::cuda
 namespace at::cuda { using namespace c10::cuda; }
 
@@ -700,7 +703,11 @@ struct CUDAGuard {
     template <class Place> void set_device(const Place&) {}
 };
 using OptionalCUDAGuard = CUDAGuard;
-using CUDAStreamGuard = CUDAGuard;
+struct CUDAStreamGuard {
+    CUDAStream before = getCurrentCUDAStream();
+    explicit CUDAStreamGuard(CUDAStream stream) { setCurrentCUDAStream(stream); }
+    ~CUDAStreamGuard() noexcept(false) { setCurrentCUDAStream(before); }
+};
 }  // namespace c10::cuda
 
 // <ATen/cuda/Exceptions.h>

@@ -1,0 +1,273 @@
+"""Tensors that are asked for on a GPU are made on the CPU, and say that they are on the GPU."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.attention
+
+from ... import compat
+from ...errors import Unsupported
+from ...tensors import TENSOR_BASE
+from .. import operators
+from ..gpu import (
+    Place,
+    is_on_host,
+    place,
+    place_of,
+    remember,
+    wait_on_host,
+)
+from .callers import Patch, for_users, is_user_calling, refused_without, state
+
+_FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided
+    eye from_numpy full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand
+    rand_like randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor sparse_csr_tensor
+    tensor tril_indices triu_indices zeros zeros_like"""
+_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
+_LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+_REAL_GENERATOR = torch.Generator
+_FIRST_GPU = torch.device("cuda", 0)
+
+
+class FalseGpu(str):
+    """What a tensor gives as its device. Being the string "cpu", it is the CPU to any function of torch's."""
+
+    type = "cuda"
+    index: Any = 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FalseGpu) or other == (
+            _FIRST_GPU if is_user_calling() or not isinstance(other, str) else "cpu"
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not (isinstance(other, FalseGpu) or other == _FIRST_GPU)
+
+    def __enter__(self) -> None:
+        """The CPU is the default device already."""
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.device, ("cpu",)
+
+    def __hash__(self) -> int:
+        return hash(_FIRST_GPU)
+
+    def __str__(self) -> str:
+        return str(_FIRST_GPU)
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+    def __repr__(self) -> str:
+        return repr(_FIRST_GPU)
+
+
+GPU = FalseGpu("cpu")
+
+
+def on_cpu(device: Any) -> Any:
+    """Anything other than a GPU stays as it is."""
+    kind = type(device)
+    is_gpu = device.type == "cuda" if kind is torch.device else kind is int or (kind is str and device[:4] == "cuda")
+    return "cpu" if kind is FalseGpu or (is_gpu and state.depth) else device
+
+
+def patches() -> Iterator[Patch]:
+    if compat.exists(compat.DeviceMode, compat.device_constructors):
+        compat.device_constructors()  # torch remembers these, and must remember the real ones
+        yield compat.DeviceMode, "__init__", _defaulting_to_cpu(compat.DeviceMode.__init__)
+    else:
+        yield from refused_without(torch, "set_default_device", compat.DeviceMode, compat.device_constructors)
+    yield from refused_without(torch.jit, "script", compat.find_script_builtin, compat.register_script_builtin)
+    for owner, names in ((torch, _FACTORIES), (torch.Tensor, _METHODS), (torch.fft, "fftfreq rfftfreq")):
+        for name in names.split():
+            yield owner, name, _making_on_cpu(getattr(owner, name))
+    for name, answer in (("is_cuda", True), ("is_cpu", False), ("device", GPU)):
+        yield torch.Tensor, name, _false_property(getattr(TENSOR_BASE, name), answer)
+    yield torch.Tensor, "to", _to
+    yield torch.Tensor, "_real_to", TENSOR_BASE.to  # older Dynamos trace only the built-ins that they find on the class
+    yield torch.Tensor, "cuda", _cuda
+    yield from for_users(torch.Tensor, {"type_as": _to, "type": _type})
+    yield from for_users(torch.Tensor, {"cpu": _copy_to_host, "tolist": _to_list})
+    yield torch, "load", _loading_on_cpu(torch.load)
+    yield torch.Tensor, "pin_memory", lambda tensor, *_, **__: place(tensor.clone(), Place.PINNED)
+    yield torch.Tensor, "data_ptr", _data_ptr
+    yield from for_users(torch.Tensor, {"get_device": lambda _: 0, "record_stream": lambda *_: None})
+    yield torch.autocast, "__init__", _autocasting_on_cpu(torch.autocast.__init__)
+    for name in ("mm", "bmm", "addmm", "baddbmm"):
+        yield torch, name, _with_out_dtype(getattr(torch, name))
+    yield torch, "Generator", _Generator
+    for name in _LEGACY_TYPES.split():
+        yield torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor")
+
+
+def _place_named(device: Any) -> Place | None:
+    """torch.device(x.device) is the CPU too, so only the word itself is sure to mean the host."""
+    if on_cpu(device) is not device:
+        return Place.GPU
+    return Place.HOST if type(device) is str and device == "cpu" else None
+
+
+def _making_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        if (device := kwargs.get("device")) is not None:
+            kwargs["device"] = on_cpu(device)
+        is_pinned = state.depth and kwargs.pop("pin_memory", False)
+        made = real(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return made
+        given = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        wanted, takes_data = _place_named(device), real.__name__.endswith(("tensor", "asarray"))
+        if is_pinned:
+            return place(made, Place.PINNED)
+        if any(made is value for value in given):  # as as_tensor may
+            return made if device is None else _copy_to_gpu(made)
+        if wanted is Place.GPU:
+            return operators.arrive(made, real.__name__, is_transfer=takes_data)
+        if is_user_calling() and (wanted or (device is None and not given and not _has_default_device())):
+            return place(made, Place.HOST)
+        return made if device is None else place(made, None)
+
+    return _known_to_torchscript(make, real)
+
+
+def _has_default_device() -> bool:
+    with suppress(Unsupported):
+        return any(isinstance(mode, compat.DeviceMode) for mode in compat.function_modes())
+    return True
+
+
+def _with_out_dtype(real: Callable[..., Any]) -> Callable[..., Any]:
+    """torch has this form of a matrix product only for CUDA."""
+
+    @functools.wraps(real)
+    def multiply(*args: Any, **kwargs: Any) -> Any:
+        if not state.depth or not ("out_dtype" in kwargs or (args and isinstance(args[-1], torch.dtype))):
+            return real(*args, **kwargs)
+        *operands, dtype = (*args, kwargs.pop("out_dtype")) if "out_dtype" in kwargs else args
+        return real(*(operand.to(dtype or operand.dtype) for operand in operands), **kwargs)
+
+    return _known_to_torchscript(multiply, real)
+
+
+def _known_to_torchscript(wrapper: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    """Register the wrapper as the built-in operator, or TorchScript would try to compile it."""
+    wrapper.__qualname__ = real.__name__  # by which pickle finds it
+    with suppress(Unsupported):
+        if operator := compat.find_script_builtin(real):
+            compat.register_script_builtin(wrapper, operator)
+    return wrapper
+
+
+def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A transfer makes a copy, as it does between a GPU and its host."""
+    wanted = kwargs.get("device", args[0] if args else None)
+    if "device" in kwargs:
+        kwargs["device"] = on_cpu(wanted)
+    elif args:
+        args = on_cpu(wanted), *args[1:]
+    moved = TENSOR_BASE.to(tensor, *args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return moved
+    if wanted is None or isinstance(wanted, torch.dtype):
+        return place(moved, Place.HOST) if is_on_host(tensor) else moved
+    if isinstance(wanted, torch.Tensor) and is_on_host(wanted):
+        return place(moved, Place.HOST) if moved is not tensor else _copy_to_gpu(moved)
+    if isinstance(wanted, str | torch.device) and str(wanted) == "cpu" and is_user_calling():
+        copy = _copy_to_host(moved)
+        return copy if _place_named(wanted) else place(copy.clone(), None)
+    is_sure = (place_of(wanted) if isinstance(wanted, torch.Tensor) else _place_named(wanted)) is Place.GPU
+    non_blocking = kwargs.get("non_blocking") or any(flag is True for flag in args)
+    return _copy_to_gpu(moved, non_blocking=non_blocking, is_sure=is_sure)
+
+
+def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A legacy type, or its name, also says on which device, and here those of both are alike."""
+    dtype = dtype.replace(".cuda", "") if isinstance(dtype, str) else dtype
+    result = TENSOR_BASE.type(tensor, dtype, *args, **kwargs)
+    return result if dtype is None or isinstance(dtype, torch.dtype) else _copy_to_gpu(result)
+
+
+def _copy_to_gpu(tensor: torch.Tensor, non_blocking: bool = False, is_sure: bool = False) -> torch.Tensor:
+    if torch.compiler.is_dynamo_compiling() or place_of(tensor) not in (Place.HOST, Place.PINNED):
+        return tensor
+    if not is_sure:
+        return place(tensor.clone(), None)
+    return operators.arrive(tensor.clone(), "a copy", is_transfer=not non_blocking)
+
+
+def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **_: Any) -> torch.Tensor:
+    return _copy_to_gpu(tensor, non_blocking, is_sure=True)
+
+
+def _copy_to_host(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    if is_on_host(tensor):
+        return tensor
+    copy: torch.Tensor = TENSOR_BASE.to(tensor, "cpu", copy=True)
+    wait_on_host("Copying to the CPU")
+    return place(copy, Place.HOST)
+
+
+def _to_list(tensor: torch.Tensor) -> Any:
+    if not is_on_host(tensor):
+        wait_on_host("tolist")
+    return TENSOR_BASE.tolist(tensor)
+
+
+def _loading_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return real(f, on_cpu(map_location), *args, **kwargs)
+
+    return load
+
+
+def _defaulting_to_cpu(real: Callable[..., None]) -> Callable[..., None]:
+    return lambda context, device: real(context, on_cpu(device))
+
+
+def _autocasting_on_cpu(real: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(real)
+    def begin(context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if on_cpu(device_type) is not device_type:
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        real(context, device_type, dtype, *args, **kwargs)
+
+    return begin
+
+
+def _false_property(real: Any, answer: Any) -> property:
+    """The cost model's meta tensors say `is_cuda` too, but keep their device, so that no memory is allocated on it."""
+
+    def get(tensor: torch.Tensor) -> Any:
+        is_pretending = is_user_calling() and (
+            TENSOR_BASE.is_cpu.__get__(tensor) or (answer is True and tensor.is_meta)
+        )
+        return answer if is_pretending and not is_on_host(tensor) else real.__get__(tensor)
+
+    return property(get)
+
+
+def _data_ptr(tensor: torch.Tensor) -> int:
+    if is_user_calling():
+        remember(tensor)
+    return TENSOR_BASE.data_ptr(tensor)  # type: ignore[no-any-return]
+
+
+class _GeneratorType(type):
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return _REAL_GENERATOR(on_cpu(device))
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, _REAL_GENERATOR)
+
+
+class _Generator(metaclass=_GeneratorType):
+    pass
