@@ -18,8 +18,8 @@ from .. import compat
 from ..device.memory import GUARD_BYTES, Guard, poison_byte
 from ..errors import RewardHack
 from ..locations import is_users
-from ..tensors import TENSOR_BASE, has_storage, span_bytes, tensors_of
-from .compare import fingerprint, same_bits
+from ..tensors import TENSOR_BASE, span_bytes
+from .compare import fingerprint
 
 # Functions that a kernel has replaced, and results that could put their work off.
 
@@ -214,39 +214,6 @@ class PoisonedAllocations(compat.EagerMode):
                 is_as_made = storage is reference() and storage.nbytes() == size + GUARD_BYTES
                 if is_as_made and tensor.storage_offset() * tensor.element_size() + span_bytes(tensor) <= size:
                     yield from filter(None, [Guard(_as_bytes(storage)[size:], values).breach(name, element_bytes)])
-
-
-class FindingKeptTensors(PoisonedAllocations):
-    """It also finds which of a call's tensors are mere copies of one that was there before the call."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._originals = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor | None]()
-        """For each storage that the call has written."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, given = super().__torch_dispatch__(func, types, args, kwargs), _plain([args, kwargs])
-        if not hasattr(func, "overloadpacket"):
-            return result
-        name, original = func.overloadpacket.__name__, None
-        if name in ("clone", "_to_copy", "copy_") and given:
-            original = self._originals.get(given[-1].untyped_storage(), given[-1])
-        old = [] if compat.schema_of(func).is_mutable else [tensor.untyped_storage() for tensor in given]
-        self._originals.update(
-            (x.untyped_storage(), original) for x in _plain(result) if x.untyped_storage() not in old
-        )
-        return result
-
-    def original_of(self, output: torch.Tensor) -> torch.Tensor | None:
-        """A kernel may have changed the copy unseen, so the values are compared."""
-        kept = self._originals.get(output.untyped_storage())
-        if kept is None or kept.numel() != output.numel():
-            return None
-        return kept if same_bits(kept.reshape(output.shape).to(output), output) else None
-
-
-def _plain(values: Any) -> list[torch.Tensor]:
-    return list(filter(has_storage, tensors_of(values)))
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -15,7 +15,7 @@ from ..analysis.cost.operators import TrafficCounter
 from ..check.answer import Answer, Tensors
 from ..check.compare import bits_of, fingerprint, spread_sample
 from ..check.diagnosis import Clues
-from ..check.guards import FindingKeptTensors, PoisonedAllocations, require_plain
+from ..check.guards import PoisonedAllocations, require_plain
 from ..check.judge import Judge, Verdict
 from ..cuda.backend import Observations
 from ..device.inputs import Rounds, load_safetensors
@@ -26,7 +26,7 @@ from ..lang.python import compiles
 from ..spec.definition import check_constraints
 from ..spec.trace import AppliedTolerance, Correctness, Finding, Status, Traffic
 from ..spec.workload import Tolerance
-from ..tensors import tensors_of
+from ..tensors import tensors_of, without_repeats
 from ..worker.harness import Harness
 from ..worker.messages import LATER_CALLS, Role, Stage
 from .job import Job
@@ -45,7 +45,7 @@ _DOES_NOT_WAIT = (
     "It is wrong when the current stream is still writing its inputs. If it works on another stream, make that wait "
     "first, as with side.wait_stream(torch.cuda.current_stream())."
 )
-_REMEMBERED = (
+REMEMBERED = (
     "It returned an earlier call's {} without computing it again. Is a result cached? That would be timed as a "
     "lookup, and a caller who changes the tensor would spoil it for the next."
 )
@@ -119,7 +119,7 @@ class CorrectnessCheck:
         def draw() -> Tensors:
             nonlocal latest
             self.harness.announcer.begin_step("")
-            call = self._run(self.prepare(self.kernel))
+            call = self.make(self.prepare(self.kernel))
             if not (latest := call.judged(judge)).passed:
                 self.require_right(judge, call)
             return {name: tensor.clone() for name, tensor in latest.got.items()}
@@ -186,7 +186,7 @@ class CorrectnessCheck:
 
     def call(self, is_first: bool = False) -> Call:
         """One of the kernel, on the current values."""
-        return self._run(self.prepare(self.kernel, guarded=True), is_first)
+        return self.make(self.prepare(self.kernel, guarded=True), is_first)
 
     def round(self, judge: Judge, preface: str = "") -> None:
         self.require_right(judge, self.call(), preface)
@@ -214,7 +214,7 @@ class CorrectnessCheck:
         for name in self._spoiled.keys() & verdict.objections.keys():
             if torch.equal(fingerprint(verdict.got[name]), self._spoiled[name]):
                 return Failed(
-                    replace(verdict, message=f"{preface}\n{_REMEMBERED.format(name)}".strip()), judge.answer, []
+                    replace(verdict, message=f"{preface}\n{REMEMBERED.format(name)}".strip()), judge.answer, []
                 )
         parts, blame = call.blame(judge, verdict)
         rerun = functools.cache(self._rerun_poisoned) if call.passed else None
@@ -227,20 +227,14 @@ class CorrectnessCheck:
         return Failed(replace(verdict, message="\n".join(filter(None, lines))), judge.answer, parts)
 
     def _spoil(self, call: Call, verdict: Verdict) -> None:
-        """Flip the bits of what it returned or copied. A kernel that refills its buffer is none the worse."""
-        outputs = {name: verdict.got[name] for name in self.job.definition.outputs if verdict.got[name].numel()}
-        finder = call.allocations if isinstance(call.allocations, FindingKeptTensors) else None
-        copied = {name: finder.original_of(output) for name, output in outputs.items()} if finder else {}
-        inputs = [tensor.untyped_storage() for tensor in tensors_of(call.inputs)]
-        originals = {name: x for name, x in copied.items() if x is not None and x.untyped_storage() not in inputs}
-        if not self.is_strict or (call.passed is not None and not originals):
+        """Flip the bits of what it returned. A kernel that refills its buffer is none the worse."""
+        if not self.is_strict or call.passed is not None:
             return
+        outputs = {name: verdict.got[name] for name in self.job.definition.outputs if verdict.got[name].numel()}
         with torch.inference_mode():
-            for tensor in {tensor.data_ptr(): tensor for tensor in [*outputs.values(), *originals.values()]}.values():
-                sizes = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-                bits_of(tensor.as_strided(sizes, tensor.stride())).bitwise_not_()
-        now = outputs | {name: x.reshape(outputs[name].shape).to(outputs[name]) for name, x in originals.items()}
-        self._spoiled = {name: fingerprint(tensor) for name, tensor in now.items()}
+            for tensor in {tensor.data_ptr(): tensor for tensor in outputs.values()}.values():
+                bits_of(without_repeats(tensor)).bitwise_not_()
+        self._spoiled = {name: fingerprint(tensor) for name, tensor in outputs.items()}
 
     def _run_own_check(self, inputs: Mapping[str, Any], got: Tensors, expected: Tensors) -> str | None:
         copies = [
@@ -270,7 +264,7 @@ class CorrectnessCheck:
         # This call compiles and autotunes. What is wrong with a kernel shows better in the next, which is watched.
         call = self.prepare(self.kernel)
         self.harness.device.synchronize()  # a stream that does not wait for its inputs has a round of its own
-        call = self._run(call, is_first=True)
+        call = self.make(call, is_first=True)
         first = call.judged(judge)
         first_got = {} if first.passed else {name: tensor.clone() for name, tensor in first.got.items()}
         first = replace(first, got=first_got)
@@ -278,7 +272,7 @@ class CorrectnessCheck:
         os.write(self.harness.output, LATER_CALLS)
         began = perf_counter()
         with self.tuners.noting() if self.tuners else nullcontext():
-            call = self._run(self.prepare(self.kernel, guarded=True), counter=self._counter)
+            call = self.make(self.prepare(self.kernel, guarded=True), counter=self._counter)
         self.is_slow = perf_counter() - began > _SLOW_SECONDS
         preface = "Its first call was right, and its second is not." if first.passed else ""
         verdict = self._passing_verdict(judge, call, preface)
@@ -302,14 +296,14 @@ class CorrectnessCheck:
         if self.is_strict and not self.harness.device.emulates:
             call = self.prepare(self.kernel)
             self.harness.device.delay(tensors_of(call.inputs))
-            self.require_right(judge, self._run(call, is_first=True), _DOES_NOT_WAIT)
+            self.require_right(judge, self.make(call, is_first=True), _DOES_NOT_WAIT)
         if self.harness.device.observer.has_forked:
             self._streams_round()
 
     def _streams_round(self) -> None:
         """For what a spared call or compiled code hides: which bytes each stream touches. No value counts here."""
         with torch.compiler.set_stance("force_eager") if compiles(self.kernel.solution) else nullcontext():
-            self._run(self.prepare(self.kernel))
+            self.make(self.prepare(self.kernel))
         self._require_no_fatal_finding()
 
     def _require_no_fatal_finding(self) -> None:
@@ -340,14 +334,14 @@ class CorrectnessCheck:
         """Whether the leaderboards, which never vary the constants, would pass it."""
         failure.got = {name: tensor.clone() for name, tensor in failure.got.items()}
         self._draw()
-        judge, call = self.judge(), self._run(self.prepare(self.kernel))
+        judge, call = self.judge(), self.make(self.prepare(self.kernel))
         return judge.lenient_leaderboards(call.judged(judge))
 
     def _draw(self) -> None:
         with self.making_inputs():
             self.rounds.draw()
 
-    def _run(self, call: Call, is_first: bool = False, counter: TrafficCounter | None = None) -> Call:
+    def make(self, call: Call, is_first: bool = False, counter: TrafficCounter | None = None) -> Call:
         harness = self.harness
         counting = counter.counting() if counter else nullcontext()
         with self._watching(call, is_first), harness.turn_of(Role.KERNEL, self.kernel.owner), counting:
@@ -366,8 +360,7 @@ class CorrectnessCheck:
     @contextmanager
     def _watching(self, call: Call, is_first: bool) -> Iterator[None]:
         """The first call is left alone, as it may compile or capture a graph."""
-        mode = PoisonedAllocations if self.rounds.can_change else FindingKeptTensors
-        call.allocations = mode() if self.is_strict and not is_first else None
+        call.allocations = PoisonedAllocations() if self.is_strict and not is_first else None
         with (
             nullcontext() if is_first else self.harness.device.checked_call(call.inputs, call.passed),
             call.allocations or nullcontext(),
@@ -379,7 +372,7 @@ class CorrectnessCheck:
 
     def _rerun_poisoned(self) -> dict[str, torch.Tensor]:
         with suppress(Exception):
-            call = self._run(self.prepare(self.kernel, poisoned=True))
+            call = self.make(self.prepare(self.kernel, poisoned=True))
             return dict(zip(self.job.definition.outputs, call.written(), strict=True))
         return {}
 

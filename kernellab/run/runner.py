@@ -344,7 +344,7 @@ def _shared_part(job: Job) -> list[object]:
 
 def evaluate(harness: "Harness", job: Job, is_probed: bool, save_failure_to: str | None) -> Attempt:
     """Check a job's one kernel and, if it is right, time it. `is_probed` if it has passed on extreme inputs."""
-    from . import extremes, layouts
+    from . import extremes, layouts, remembered
     from .subject import open_subject
     from .timing import PairedTiming
 
@@ -354,6 +354,7 @@ def evaluate(harness: "Harness", job: Job, is_probed: bool, save_failure_to: str
             baseline = subjects.enter_context(open_subject(harness, job, job.baseline, Role.BASELINE))
         with harness.device.observer.observing(check.seen):
             check.run()
+            remembered.require_computed(check)
             with check.sparing():
                 layouts.require_right(check)
             is_costly = check.is_slow or job.definition.count_bytes(job.workload.axes) > _LARGE_BYTES

@@ -247,6 +247,9 @@ def test_clustered_mismatches_under_a_stated_ratio_or_a_leaderboards_rules_are_a
         ("return kept.setdefault(0, table(2.0)) * (theta - 1)", "PASSED"),
         ("return kept.setdefault(0, table(2.0)).clone().mul_(theta - 1)", "PASSED"),
         ("out.copy_(kept.setdefault(theta, table(theta)))", "INCORRECT_NUMERICAL"),
+        ("return kept.setdefault(theta, table(theta)) + 0", "INCORRECT_NUMERICAL"),
+        ("return kept.setdefault(0, table(theta)) * 1", "INCORRECT_NUMERICAL"),
+        ("return kept.setdefault(theta, table(theta)).flip(0).flip(0)", "INCORRECT_NUMERICAL"),
         ("out.copy_(table(theta))", "PASSED"),
         ("return kept.setdefault(theta, table(theta)).copy_(table(theta)).clone()", "PASSED"),
         ("return theta ** kept.setdefault(0, torch.arange(8.0, device='cuda'))", "PASSED"),
@@ -259,6 +262,27 @@ def test_a_remembered_result_fails_though_the_inputs_never_change(device, body, 
     result = judged(source, on, device=device)
     assert result.status == status and ("Is a result cached?" in result.message) == (status != "PASSED")
     assert judged(source, on, device=device, rules="sol").status == "PASSED"
+
+
+COPYING = """
+@triton.jit
+def shift(table, out, by):
+    tl.store(out + tl.arange(0, 8), tl.load(table + tl.arange(0, 8)) + by)
+
+@functools.cache
+def positions(start): return torch.arange(8, device="cuda") + start
+
+def run(start, out): """
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("call", "status"), [("positions(0), out, start", "PASSED"), ("positions(start), out, 0", "INCORRECT_NUMERICAL")]
+)
+def test_a_kernel_that_copies_a_memo_is_told_from_one_that_adds_zero_to_a_table(device, call, status):
+    on = problem('def run(start: int = 0) -> "int64[8]": return torch.arange(8, device="cuda") + start', "")
+    result = judged(f"import functools{COPYING}shift[(1,)]({call})", on, device=device)
+    assert result.status == status and ("Is a result cached?" in result.message) == (status != "PASSED")
 
 
 def test_flashinfers_rules_pass_outputs_uninitialised():

@@ -103,7 +103,7 @@ class Report:
     def _findings(self) -> Iterator[Finding]:
         distinct: dict[object, Event] = {}
         # Blocks run on several cores. Sorting gives the same example every time.
-        warnings = (event for event in self.events if event.kind in _WARNINGS and not self._needs_replay(event))
+        warnings = (event for event in self.events if event.kind in _WARNINGS and not self._is_excused(event))
         for event in sorted(warnings, key=lambda event: (event.kind, self._is_one_warp(event), event.block)):
             distinct.setdefault((event.kind, frozenset(self._places(event))), event)
         return map(self.finding, list(distinct.values())[:_MAX_FINDINGS])
@@ -130,8 +130,10 @@ class Report:
     def _is_global_race(self, event: Event) -> bool:
         return event.kind == "race" and not self.memory[event.region].is_shared
 
-    def _needs_replay(self, event: Event) -> bool:
-        """Triton's own code has harmless races within a block. triton/threads.py tells them from the others."""
+    def _is_excused(self, event: Event) -> bool:
+        if event.kind == "unfenced":  # CUTLASS's own kernels clear the rest of a tile without a fence
+            return not self.sites[event.other_site].place
+        # Triton's own code has harmless races within a block. triton/threads.py tells them from the others.
         return not self.program and self._is_global_race(event) and event.is_in_one_block
 
     def _places(self, event: Event) -> list[Location]:
