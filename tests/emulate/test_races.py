@@ -154,6 +154,42 @@ def test_a_scatter_with_a_shared_place_updates_once_and_prints_once(capfd):
     assert capfd.readouterr().out.count("printed") == 1
 
 
+def _moving():
+    @triton.jit
+    def move(data, total, sources, targets, ONLY_FLAGS: tl.constexpr):
+        j = tl.program_id(0) * 16 + tl.arange(0, 16)
+        value = 1 if ONLY_FLAGS else tl.load(data + tl.load(sources + j))
+        tl.store(data + tl.load(targets + j), value)
+        tl.atomic_add(total, 1)
+
+    return move
+
+
+@pytest.mark.parametrize("shared", ["nothing", "two loads", "a load and a store", "two stores"])
+def test_a_gather_and_a_scatter_of_one_tensor_race_on_one_shared_element_also_after_clean_launches(shared):
+    move, places = _moving(), torch.randperm(256, generator=torch.Generator().manual_seed(0)).view(2, 128)
+    for is_last in (False, False, True):
+        if is_last and shared != "nothing":
+            places[int(shared != "two loads"), 127] = places[int(shared == "two stores"), 0]
+        data, total = torch.arange(256), ints(1)
+        seen = observed(lambda: move[(8,)](data, total, *places, False))  # noqa: B023
+        assert len(seen.findings) == (is_last and "store" in shared) and total == 8
+        assert data[places[1, 1:-1]].equal(places[0, 1:-1])
+
+
+def test_flags_may_be_set_by_many_programs_but_a_constant_update_in_place_may_not():
+    data, places = ints(8), torch.arange(128) * 3 % 7
+    assert not races(lambda: _moving()[(8,)](data, ints(1), places, places, True))
+    assert data.tolist() == [1] * 7 + [0]
+
+    @triton.jit
+    def clamp(data, places):
+        own = data + tl.load(places + tl.program_id(0) * 4 + tl.arange(0, 4))
+        tl.store(own, tl.maximum(tl.load(own), 5))
+
+    assert races(lambda: clamp[(2,)](data, places))
+
+
 def _in_place():
     @triton.jit
     def in_place(data, other, starts, places, count, HOW: tl.constexpr):

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # As in program.h and launch.c.
 _FAILED, _NO_MEMORY, _NO_MEMORY_TO_WATCH, _UPDATED_TWICE = 1, 2, 3, 4
-_WATCHES, _REVERSED, _MAY_WAIT, _IS_REPEATED = 1, 2, 4, 8
+_WATCHES, _REVERSED, _MAY_WAIT, _IS_REPEATED, _WAS_APART = 1, 2, 4, 8, 16
 _WHOLE, _REAL = struct.Struct("Qqhhi8x"), struct.Struct("d24x")
 _Revisits = c_int64 * 64
 _NO_REVISITS = bytes(_Revisits())
@@ -56,6 +56,8 @@ class Launcher:
         self._observer, self._function, self._metadata = observer, source.fn, metadata
         self._signature = tuple(source.signature.items())
         self._has_updated_twice = False
+        self._was_apart = False
+        """Whether its last checked launch came back to no element."""
         self._threads = ThreadCheck(source.fn.__name__)
         self._compiled, self._failure = build(source, metadata, gpu.target(), not observer().sampling)
         if self._compiled and self.needs_engine:
@@ -140,7 +142,7 @@ class Launcher:
         stream: int,
     ) -> Suspects:
         observer = self._observer()
-        options = _WATCHES if observer.is_checking else 0
+        options = (_WATCHES if observer.is_checking else 0) | (_WAS_APART if self._was_apart else 0)
         options |= (_REVERSED if observer.is_reversed else 0) | (_MAY_WAIT if self._metadata.may_wait else 0)
 
         def launch(report: _Report, marks: int = 0) -> Any:
@@ -158,7 +160,7 @@ class Launcher:
         observer.note_traffic(report.loaded, report.stored)
         if outcome == _UPDATED_TWICE:  # once more, to learn by whom. Its later launches are watched closely at once
             self._has_updated_twice = True
-            results = Saved([region for region in regions if region.uses & Use.WRITES])
+            results = Saved([region for region in regions if region.uses & (Use.WRITES | Use.UPDATES)])
             launch(report := _Report())
             results.restore()
         if report.racing_site >= 0:
@@ -169,7 +171,9 @@ class Launcher:
             raise Unsupported("There is not enough memory here to look for races in this launch. Try smaller axes.")
         if outcome == _FAILED:
             raise observer.lasting(self._explain(report, values, _program_id(report.program, grid)))
-        if report.racing_site >= 0 or bytes(report.revisits) == _NO_REVISITS:
+        has_revisits = bytes(report.revisits) != _NO_REVISITS
+        self._was_apart = not has_revisits if observer.is_checking else self._was_apart
+        if report.racing_site >= 0 or not has_revisits:
             return Suspects()
         programs = {kind: number - 1 for kind, number in enumerate(report.revisits[:]) if number}
         return Suspects(programs, report.loaded + report.stored)

@@ -9,7 +9,7 @@ enum { MOST_HELPERS = 1024, HELPER_STACK = 1 << 20 };
 enum { MOST_BITMAPS = 32 };
 
 enum { FINISHED, FAILED, NO_MEMORY, NO_MEMORY_TO_WATCH, UPDATED_TWICE };
-enum { WATCHES = 1, REVERSED = 2, MAY_WAIT = 4, IS_REPEATED = 8 };
+enum { WATCHES = 1, REVERSED = 2, MAY_WAIT = 4, IS_REPEATED = 8, WAS_APART = 16 };
 
 typedef struct { Fault fault; Traffic traffic; Race race; Revisits revisits; } Report;
 
@@ -137,13 +137,13 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
     Argument arguments[count + 1];
     Shadow shadows[count + 1];
     pthread_t helpers[MOST_HELPERS];
-    int is_in_place = 0;
+    int is_in_place = 0, repeats = 0;
     for (int i = 0; i < count; i++) {
         arguments[i] = given[i], shadows[i] = (Shadow){0};
         for (int other = 0; other < count; other++)
             if (other != i && given[other].uses && overlap(&given[i], &given[other]))
                 arguments[i].uses = (arguments[i].uses | given[other].uses) & ~IN_PLACE;
-        is_in_place |= arguments[i].uses & IN_PLACE;
+        is_in_place |= arguments[i].uses & UPDATES || (arguments[i].uses & READS && arguments[i].uses & WRITES);
     }
     Launch launch = {program, scratch_bytes, (i64)x * y * z, .options = options, .report = report, .helpers = helpers};
     launch.first_failed = INT64_MAX;
@@ -157,13 +157,15 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
         races->race = &report->race, races->revisits = &report->revisits;
         races->uses_bitmaps = !(options & IS_REPEATED) && threads <= MOST_BITMAPS;
         if (make_shadows(races, arguments, count, shadows) || marks) launch.races = races;
+        /* A repetition would load what the first run has stored. So that is risked only where it is unlikely to be needed. */
+        for (int i = 0; i < count; i++) races->uses_bitmaps &= !shadows[i].has_loads || options & WAS_APART;
     }
     run_on_team(&launch.team, parallel, launch.count > 1 ? threads : 1, run_programs, &launch, !(options & MAY_WAIT));
     join_helpers(&launch);
 
     int outcome = launch.taken < launch.count ? NO_MEMORY : races && races->out_of_memory ? NO_MEMORY_TO_WATCH : FINISHED;
     if (launch.first_failed != INT64_MAX) outcome = FAILED;
-    int repeats = outcome == FINISHED && races && has_stored_twice(races, shadows, count);
+    for (int i = 0; i < count && outcome == FINISHED; i++) repeats |= has_touched_twice(&shadows[i]);
     if (races) free_races(races, shadows, count);
     if (!repeats) return outcome;
     if (is_in_place) return UPDATED_TWICE;  /* the caller has to undo the repetition */

@@ -4,9 +4,9 @@
    if one is a plain write and neither program knows of the other's, whichever ran first here. A program knows of its
    own touches, and of those that another released by an atomic which it then acquired.
 
-   That is slow for scattered stores. So a launch that can be repeated is first run with a mere bitmap of those for each
-   thread. Only if an element was stored twice is it run again, to learn by whom and with which values. A
-   tensor that is updated in place needs no more than that bitmap either, as every element that is loaded is stored too.
+   That is slow for scattered accesses. So a launch that can be repeated is first run with mere bitmaps of those for each
+   thread. Only if a stored element was touched twice is it run again, to learn by whom and with which values. A
+   tensor that is updated in place needs only the bitmap of its stores, as every element that is loaded is stored too.
 
    A plain load also races with an atomic that changes its element. Those two are kept in cells of their own.
 
@@ -26,10 +26,11 @@ typedef struct { u64 written, read; u32 writes, reads; int lock, has_lone; } Cel
    until it matters. That is a store if the cell has it as written. */
 typedef struct { u32 program : 24, site_plus_one : 8; } Lone;
 
-typedef struct Bitmap { struct Bitmap *next; u64 cells[]; } Bitmap;
+/* `cells` has the stores and then the loads. `ones` and `zeros` are the bits that any stored value has had. */
+typedef struct Bitmap { struct Bitmap *next; u64 twice, ones, zeros, cells[]; } Bitmap;
 
 /* In `updates`, the writes are atomics and the reads are plain loads. The locks of `cells` guard them too. */
-struct Shadow { i64 begin, end; int root, shift, peeks_end, is_swapped; Cell *cells, *updates; Lone *lone; Bitmap *bitmaps; };
+struct Shadow { i64 begin, end; int root, shift, peeks_end, is_swapped, has_loads; Cell *cells, *updates; Lone *lone; Bitmap *bitmaps; };
 
 /* Stores of single elements to one cell, held back so that they take its lock once, when its memory has arrived. */
 typedef struct { Shadow *shadow; i64 cell; u64 elements; int site, slot; char values[CELL * 8]; } Held;
@@ -47,7 +48,7 @@ typedef struct { i64 address; u32 node; } Release;
 typedef struct {
     Race *race;
     Revisits *revisits;
-    int is_over, out_of_memory, has_signals, uses_bitmaps, has_stored_twice;
+    int is_over, out_of_memory, has_signals, uses_bitmaps;
     int pool_lock;
     int turn_lock;           /* so that atomics that pass signals are noted in the order in which they are made */
     u32 touch_count;
@@ -371,20 +372,25 @@ static Held *find_held(Watcher *W, Shadow *shadow, int site, u64 element) {
     return held;
 }
 
-static u64 *own_bitmap(Watcher *W, Shadow *shadow) {
+static Bitmap *own_bitmap(Watcher *W, Shadow *shadow) {
     Bitmap **own = &W->bitmaps[shadow->root];
-    if (!*own && (*own = calloc(cells_in(shadow) + 1, sizeof(u64)))) (*own)->next = __atomic_exchange_n(&shadow->bitmaps, *own, __ATOMIC_RELAXED);
-    return *own ? (*own)->cells : 0;
+    if (*own) return *own;
+    if (!(*own = calloc(1, sizeof(Bitmap) + (1 + shadow->has_loads) * cells_in(shadow) * sizeof(u64)))) return give_up(W->races), NULL;
+    (*own)->next = __atomic_exchange_n(&shadow->bitmaps, *own, __ATOMIC_RELAXED);
+    return *own;
 }
 
-static int has_stored_twice(const Races *races, Shadow *shadows, int count) {
-    u64 twice = races->has_stored_twice;
-    for (Shadow *shadow = shadows; shadow < shadows + count; shadow++)
-        for (i64 cell = 0; shadow->bitmaps && cell < cells_in(shadow); cell++) {
-            u64 stored = shadow->cells[cell].written;
-            for (const Bitmap *bitmap = shadow->bitmaps; bitmap; bitmap = bitmap->next) twice |= stored & bitmap->cells[cell], stored |= bitmap->cells[cell];
-        }
-    return twice != 0;
+/* Stores that all have one value, as of flags, may meet one another. */
+static int has_touched_twice(const Shadow *shadow) {
+    u64 twice = 0, mixed = 0, ones = 0, zeros = 0;
+    for (const Bitmap *each = shadow->bitmaps; each; each = each->next) twice |= each->twice, ones |= each->ones, zeros |= each->zeros;
+    for (i64 at = 0, count = shadow->bitmaps ? cells_in(shadow) : 0; at < count; at++) {
+        u64 stored = 0, loaded = 0, written = shadow->cells[at].written;
+        for (const Bitmap *each = shadow->bitmaps; each; each = each->next)
+            twice |= stored & each->cells[at], stored |= each->cells[at], loaded |= shadow->has_loads ? each->cells[count + at] : 0;
+        mixed |= (stored & (written | loaded | shadow->cells[at].read)) | (loaded & written);
+    }
+    return mixed || (twice && ones & zeros);
 }
 
 /* What a kernel calls. */
@@ -419,31 +425,34 @@ static int goes_by_stores(const Program *P, Access access) {
 void kl_watch_store(Program *P, Access access, i64 address, i64 count, const void *from) {
     if (!goes_by_stores(P, access)) return watch(P, access, address, count, from, 0);
     Shadow *shadow = P->arguments[access.root].shadow;
-    u64 *bitmap = own_bitmap(P->watcher, shadow), twice = !bitmap;
+    Bitmap *bitmap = own_bitmap(P->watcher, shadow);
     u64 at = (address - shadow->begin) >> shadow->shift, end = at + (count * access.size >> shadow->shift);
     for (u64 here; bitmap && at < end; at += here) {
         here = MIN(CELL - at % CELL, end - at);
         u64 elements = ~0ULL >> (CELL - here) << at % CELL;
-        twice |= bitmap[at / CELL] & elements, bitmap[at / CELL] |= elements;
+        bitmap->twice |= bitmap->cells[at / CELL] & elements, bitmap->cells[at / CELL] |= elements, bitmap->ones = bitmap->zeros = 1;
     }
-    if (twice) P->watcher->races->has_stored_twice = 1;
     memcpy((void *)address, from, count * access.size);
 }
 
-/* Stores of a row whose elements lie apart: at `addresses`, or else along the line. Returns whether it took them. */
-static int hold_stores(Program *P, Access access, Line line, const i64 *addresses, const i1 *mask, const void *from) {
+/* A row whose elements lie apart: at `addresses`, or else along the line. `from` is null for a load. Returns whether it
+   has taken the row. */
+static int take_scattered(Program *P, Access access, Line line, const i64 *addresses, const i1 *mask, const void *from) {
     Shadow *shadow = access.root < 0 ? 0 : P->arguments[access.root].shadow;
     if (!shadow || P->marks || 1 << shadow->shift != access.size) return 0;
     Watcher *W = P->watcher;
     const i64 begin = shadow->begin;
     Held *held = W->held;
-    u64 *bitmap = W->races->uses_bitmaps ? own_bitmap(W, shadow) : 0, twice = 0, again = 0;
+    Bitmap *bitmap = W->races->uses_bitmaps ? own_bitmap(W, shadow) : 0;
+    if (!bitmap && !from) return 0;
+    u64 *bits = bitmap ? bitmap->cells + (from ? 0 : cells_in(shadow)) : 0, twice = 0, again = 0;
+    u64 ones = !!(P->arguments[access.root].uses & IN_PLACE), zeros = ones;  /* what is loaded too races whatever its value */
     BY_SIZE(access.size, for (int j = line.start; j < line.end; j++) {
         if (mask && !mask[j]) continue;
         u64 element = (u64)((addresses ? addresses[j] : address_in(line, j)) - begin) / sizeof(T), bit = 1ULL << element % CELL;
-        if (bitmap) {
-            twice |= bitmap[element / CELL] & bit, bitmap[element / CELL] |= bit;
-            ((T *)begin)[element] = ((const T *)from)[j];
+        if (bits) {
+            twice |= bits[element / CELL] & bit, bits[element / CELL] |= bit;
+            if (from) ones |= ((T *)begin)[element] = ((const T *)from)[j], zeros |= (T)~((const T *)from)[j];
             continue;
         }
         /* The rows of a transposed tile meet the same cells in the same order. */
@@ -453,7 +462,7 @@ static int hold_stores(Program *P, Access access, Line line, const i64 *addresse
         ((T *)held->values)[element % CELL] = ((const T *)from)[j];
     })
     note_revisit(W, access.site, again, 0);
-    if (twice) W->races->has_stored_twice = 1;
+    if (bitmap && from) bitmap->twice |= twice, bitmap->ones |= ones, bitmap->zeros |= zeros;
     return 1;
 }
 
@@ -521,7 +530,7 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
     int any = 0;
     for (int root = 0; root < count; root++) {
         races->has_signals |= arguments[root].uses & SIGNALS;
-        races->uses_bitmaps &= !arguments[root].uses || arguments[root].uses == READS || arguments[root].uses == WRITES || arguments[root].uses & IN_PLACE;
+        races->uses_bitmaps &= !(arguments[root].uses & ~(READS | WRITES | IN_PLACE)) || arguments[root].uses == UPDATES;
         if (!(arguments[root].uses & WRITES || loads_updates(&arguments[root]))) continue;
         if (arguments[root].shadow || arguments[root].value >= arguments[root].end) continue;
         Argument whole = arguments[root];
@@ -535,6 +544,7 @@ static int make_shadows(Races *races, Argument *arguments, int count, Shadow *sh
             part->shadow = shadow, other = -1;  /* the group has grown, and may now reach earlier tensors */
         }
         *shadow = (Shadow){whole.value, whole.end, root, __builtin_ctzll(sizes | 8), whole.peeks_end, whole.uses & SWAPS};
+        for (int other = 0; other < count; other++) shadow->has_loads |= arguments[other].shadow == shadow && (arguments[other].uses & (READS | IN_PLACE)) == READS;
         if (!(shadow->cells = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races), races->uses_bitmaps = 0;
         if (loads_updates(&whole) && !(shadow->updates = calloc(cells_in(shadow), sizeof(Cell)))) give_up(races);
         any = 1;

@@ -56,13 +56,13 @@ static int check_line(Program *P, Access access, Line line) {
     return 1;
 }
 
-static int hold_stores(Program *P, Access access, Line line, const i64 *addresses, const i1 *mask, const void *from);
+static int take_scattered(Program *P, Access access, Line line, const i64 *addresses, const i1 *mask, const void *from);
 static void expect_touch(const Program *P, Access access, i64 address);
 static int goes_by_stores(const Program *P, Access access);
 
 /* Each piece of a row whose elements lie side by side goes to the race check. `from` is null for a load. */
 static void watch_line(Program *P, Access access, Line line, const char *from) {
-    if (from ? line.step != access.size && hold_stores(P, access, line, 0, 0, from) : goes_by_stores(P, access)) return;
+    if ((!from && goes_by_stores(P, access)) || (line.step != access.size && take_scattered(P, access, line, 0, 0, from))) return;
     for (int j = line.start; j < line.end && line.step != access.size; j++) expect_touch(P, access, address_in(line, j));
     for (int j = line.start, count = line.step == access.size ? line.end - j : 1; j < line.end; j += count)
         if (from) kl_watch_store(P, access, address_in(line, j), count, from + (i64)j * access.size);
@@ -70,7 +70,7 @@ static void watch_line(Program *P, Access access, Line line, const char *from) {
 }
 
 static void watch_lanes(Program *P, Access access, const i64 *addresses, const i1 *mask, const char *from) {
-    if (from ? hold_stores(P, access, (Line){.end = access.length}, addresses, mask, from) : goes_by_stores(P, access)) return;
+    if ((!from && goes_by_stores(P, access)) || take_scattered(P, access, (Line){.end = access.length}, addresses, mask, from)) return;
     for (int j = 0; j < access.length; j++) expect_touch(P, access, addresses[j]);
     for (int j = 0, end; j < access.length; j = end) {
         end = j + 1;
