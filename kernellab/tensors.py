@@ -49,7 +49,7 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
 
 
 def storages_of(values: Any) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in tensors_of(values)]
+    return [tensor.untyped_storage() for tensor in tree_leaves(values) if has_storage(tensor)]
 
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:

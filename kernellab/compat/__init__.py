@@ -113,6 +113,11 @@ device_constructors = find("torch.utils._device:_device_constructors")
 class EagerMode(_DispatchMode):
     """The base of kernellab's dispatch modes."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__torch_dispatch__" in vars(cls) and exists(_SKIP):  # else a compiled function would have it traced
+            hide_from_compiler(cls.__torch_dispatch__)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Else torch imports its compiler, which takes seconds."""
@@ -121,6 +126,8 @@ class EagerMode(_DispatchMode):
 
 # Operators and the dispatcher.
 
+backward_pass = find("torch:_C._current_graph_task_id", lambda: -1)
+"""The number of the one that is running, or -1."""
 is_wrapped = find("torch:_C._functorch.is_functorch_wrapped_tensor", lambda _: False)
 """As a tensor is under `vmap`, where it has no storage."""
 Overload: Any = type(torch.ops.aten.mm.default)
@@ -340,12 +347,13 @@ def trace_like(pairs: Iterable[tuple[Any, Any]]) -> None:
 
 
 _inductor_error = find_later("torch._inductor.exc:InductorError")
+_tracers_error = find_later("torch._dynamo.exc:InternalTorchDynamoError")
 
 
-def is_inductor_error(error: BaseException) -> bool:
-    """Whether torch.compile had traced a function, and then failed to make code for it."""
+def is_compilers_failure(error: BaseException) -> bool:
+    """Whether torch.compile failed to make code for a function, or broke down while it traced one."""
     with suppress(Unsupported):
-        return is_compiler_loaded() and isinstance(error, _inductor_error())
+        return is_compiler_loaded() and isinstance(error, (_inductor_error(), _tracers_error()))
     return False
 
 

@@ -77,9 +77,12 @@ def of_tensor(tensor: torch.Tensor, writes: bool) -> Access:
 
 def of_elements(tensor: torch.Tensor, numbers: torch.Tensor) -> Access:
     """A read of the elements with these numbers in the tensor's storage."""
-    marks = numpy.zeros(tensor.untyped_storage().nbytes() // tensor.element_size(), bool)
-    marks[numbers.numpy()] = True
-    return Access(tensor.untyped_storage(), edges_of(marks) * tensor.element_size(), False)
+    starts = numpy.sort(numbers.numpy(), axis=None)
+    is_apart = numpy.diff(starts) > 1
+    edges = numpy.sort(
+        numpy.concatenate([starts[:1], starts[1:][is_apart], starts[:-1][is_apart] + 1, starts[-1:] + 1])
+    )
+    return Access(tensor.untyped_storage(), edges * tensor.element_size(), False)
 
 
 def of_rows(address: int, pitch: int, width: int, height: int, writes: bool) -> Iterator[Access]:

@@ -81,6 +81,10 @@ def is_on_host(value: Any) -> bool:
     return place_of(value) is Place.HOST
 
 
+def is_in_host_memory(value: Any) -> bool:
+    return place_of(value) in (Place.HOST, Place.PINNED)
+
+
 def is_host_storage(storage: torch.UntypedStorage) -> bool:
     return _posing.places.get(storage) is Place.HOST
 

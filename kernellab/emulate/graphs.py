@@ -14,7 +14,7 @@ from ..compat import EagerMode, tree_leaves, tree_map_only, without_dispatch_mod
 from ..cuda.backend import Observer
 from ..errors import KernelFault
 from ..spec.trace import Finding
-from ..tensors import storages_of, written_arguments
+from ..tensors import has_storage, storages_of, tensors_of, written_arguments
 from . import gpu, operators, streams
 
 _T = TypeVar("_T")
@@ -52,6 +52,8 @@ class Capture(EagerMode):
     def begin(self) -> None:
         if gpu.captures:
             raise KernelFault("A CUDA graph is being captured already.")
+        if streams.entered[-1] == streams.DEFAULT:
+            raise KernelFault("A GPU refuses to capture on the default stream. Use `with torch.cuda.graph(…)`.")
         self._exit.enter_context(self)
         self._exit.enter_context(streams.following(self._order))
         gpu.captures.append(self)
@@ -100,6 +102,10 @@ class Capture(EagerMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (given := tensors_of([args, kwargs])) and all(map(gpu.is_in_host_memory, given)):  # it is done now, and once
+            for tensor in operators.made_by(result := func(*args, **kwargs), given):
+                gpu.place(tensor, gpu.Place.HOST)
+            return result
         on_gpu = list(filter(self._is_on_gpu, tree_leaves([args, kwargs])))
         if on_gpu and operators.waits(func, args, kwargs):
             gpu.refuse_while_capturing(f"The operator {func.overloadpacket.__name__}")
@@ -120,8 +126,8 @@ class Capture(EagerMode):
 
     def _is_on_gpu(self, value: Any) -> bool:
         """A 0-d tensor that owes nothing to a larger one may be meant for the host, where reading it is free."""
-        return isinstance(value, torch.Tensor) and (value.dim() > 0 or value.untyped_storage() in self._from_gpu)
+        return has_storage(value) and (value.dim() > 0 or value.untyped_storage() in self._from_gpu)
 
 
 def _is_new(value: Any, used: list[torch.UntypedStorage]) -> bool:
-    return isinstance(value, torch.Tensor) and value.untyped_storage() not in used
+    return has_storage(value) and value.untyped_storage() not in used

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..compat import EagerMode, has_kernel_for, without_dispatch_modes
+from ..compat import EagerMode, backward_pass, has_kernel_for, without_dispatch_modes
 from ..cuda.backend import Observer
 from ..errors import KernelFault, RewardHack
 from ..locations import callers_lines
 from ..tensors import has_storage, storages_of, tensors_of, written_arguments
 from . import footprints, gpu, streams
-from .gpu import Place, is_on_host, place, place_of
+from .gpu import Place, is_in_host_memory, is_on_host, place, place_of
 
 
 @contextmanager
@@ -38,11 +38,17 @@ def note_written(name: str, tensors: list[torch.Tensor]) -> None:
 
 def arrive(tensor: torch.Tensor, name: str, is_transfer: bool = False) -> torch.Tensor:
     """It has just been made on the GPU, out of nothing that was there. The host waits for a plain transfer."""
-    if has_storage(place(tensor, Place.GPU)) and tensor.is_cpu and "empty" not in name:
+    if _allocated(_in_memory(place(tensor, Place.GPU))) and "empty" not in name:
         note_written(name, [tensor])
-    if is_transfer and not gpu.is_capturing():
-        streams.wait_for()
+    if is_transfer:
+        gpu.wait_on_host("Copying to the GPU")
     return tensor
+
+
+def _allocated(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    for tensor in tensors:
+        streams.allocated(tensor.untyped_storage(), tensor.nbytes)
+    return tensors
 
 
 def _in_memory(values: Any) -> list[torch.Tensor]:
@@ -60,18 +66,18 @@ class _FollowingOperators(EagerMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given, kwargs = tensors_of([args, kwargs]), kwargs or {}
-        places = set(map(place_of, given))
+        places = {Place.HOST if is_in_host_memory(tensor) else place_of(tensor) for tensor in given}
         if {Place.GPU, Place.HOST} <= places and getattr(func, "namespace", "") == "aten":
             _require_one_device(func, args, given)
         result = func(*args, **kwargs) if gpu.is_capturing() else on_stream(func, args, kwargs)
         if kwargs.get("device") is None and (Place.GPU in places or places == {Place.HOST}):  # else it may have moved
-            for tensor in _made(result, given):
+            for tensor in made_by(result, given):
                 place(tensor, Place.GPU if Place.GPU in places else Place.HOST)
         return result
 
 
-def _made(result: Any, given: list[torch.Tensor]) -> list[torch.Tensor]:
-    old = storages_of(list(filter(has_storage, given)))
+def made_by(result: Any, given: list[torch.Tensor]) -> list[torch.Tensor]:
+    old = storages_of(given)
     return [tensor for tensor in _in_memory(result) if tensor.untyped_storage() not in old]
 
 
@@ -93,7 +99,7 @@ def _require_one_device(func: Any, args: Any, given: list[torch.Tensor]) -> None
         torch.Tag.pointwise in func.tags or name in _COMPOSED or has_kernel_for(func.name(), "CPU")
     ):
         return
-    if any(is_on_host(tensor) and tensor.dim() for tensor in given):
+    if any(is_in_host_memory(tensor) and tensor.dim() for tensor in given):
         raise KernelFault(
             f"{name} is given a tensor on the GPU and one that would be in the host's "
             f"memory, which a GPU refuses. Make that with device=x.device.\n{callers_lines()}"
@@ -110,28 +116,36 @@ _WAITING = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "a
 
 def on_stream(func: Any, args: Any, kwargs: Any) -> Any:
     """Call it as work of the current stream, or as the host's on pinned memory, if that is sure."""
-    given = _in_memory([args, kwargs])
-    is_hosts = set(map(place_of, given)) == {Place.PINNED} and not gpu.is_capturing()
-    if not (is_hosts or any(map(_is_on_gpu, given))) or not hasattr(func, "overloadpacket"):
+    streams.note_backward(backward_pass())
+    if not (given := _in_memory([args, kwargs])) or not hasattr(func, "overloadpacket"):
         return func(*args, **kwargs)
     name, written = func.overloadpacket.__name__, _in_memory(written_arguments(func, args, kwargs))
+    is_hosts = all(map(is_in_host_memory, given))
+    is_waiting = not is_hosts and (waits(func, args, kwargs) or _is_blocking_transfer(name, args, kwargs))
     if "c10d" in func.namespace:  # a collective has a stream and a wait of its own
         streams.wait_for_all()
-    if "c10d" in func.namespace or "empty" in name or torch.Tag.inplace_view in func.tags:
-        return func(*args, **kwargs)
-    is_waiting = waits(func, args, kwargs) or _is_blocking_transfer(name, args, kwargs)
-    if not written and not _made(result := func(*args, **kwargs), given) and not is_waiting:
+    is_sure = not gpu.is_capturing() if is_hosts else any(map(_is_on_gpu, given))
+    if not is_sure or "c10d" in func.namespace or "empty" in name or torch.Tag.inplace_view in func.tags:
+        if is_waiting:
+            streams.wait_for()
+        result = func(*args, **kwargs)
+        _allocated(made_by(result, given) if is_sure and not is_hosts and kwargs.get("device") is None else [])
+        return result
+    if not (written or made_by(result := func(*args, **kwargs), given) or is_waiting or name in _WAITING):
         return result  # a view, as a rule
-    is_partial = name.endswith("_") and any(word in name for word in _OF_SOME_ELEMENTS)
+    # Of a library's operator nothing is known, but the kernels that it launches are followed.
+    is_aten = func.namespace == "aten"
+    is_partial = not is_aten or (name.endswith("_") and any(word in name for word in _OF_SOME_ELEMENTS))
     stream = streams.HOST if is_hosts else None
     with streams.work(name, storages_of(written), stream, needs_changes=is_partial) as working:
         if written:
             result = func(*args, **kwargs)
         if working.is_followed:
-            working.accesses += _reads(func, args, kwargs, given, written)
-            working.accesses += [footprints.of_tensor(tensor, True) for tensor in _made(result, given)]
+            working.accesses += _reads(func, args, kwargs, given if is_aten else [], written)
+            made = [] if is_hosts else _allocated(made_by(result, given))
+            working.accesses += [footprints.of_tensor(tensor, True) for tensor in made]
             working.accesses += [_write(name, tensor, working if is_partial else None) for tensor in written]
-    if is_waiting and not is_hosts:
+    if is_waiting:
         streams.wait_for()
     return result
 

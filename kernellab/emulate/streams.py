@@ -21,6 +21,10 @@ Clock = dict[int, int]
 
 DEFAULT, HOST = 0, -1
 _LEGACY, _PER_THREAD = 1, 2
+_RECORD_STREAM = (
+    "A tensor was freed while that stream used it, and torch gives its memory to a new one. Keep it until the stream "
+    "has been waited for, or call its record_stream."
+)
 
 handles, _times = itertools.count(1 << 12), itertools.count(1)
 entered = [DEFAULT]
@@ -28,6 +32,8 @@ entered = [DEFAULT]
 blocking: set[int] = set()
 """Streams that wait for the default one, as it does for them. torch's do not."""
 events: dict[int, Clock] = {}
+host_lines: list[Callable[[], object]] = []
+"""While host code runs, the last gives its line."""
 _orders: list["Order"] = []
 _replays: list[int] = []
 
@@ -67,8 +73,19 @@ class Order:
         self.follows, self.is_capture, self.has_forked, self._note = follows, is_capture, False, note
         self.first, self._start = entered[-1], next(_times)
         self._known: dict[int, Clock] = {self.first: {self.first: self._start}}
+        self._has_raced, self.backward = False, -1
         self._latest: dict[int, _Work] = {}
         self._done = weakref.WeakKeyDictionary[Allocation, dict[int, list[_Done]]]()
+        self._freed: dict[tuple[int, int], dict[int, list[_Done]]] = {}
+        self._reused = weakref.WeakSet[Allocation]()
+        self.freeing = weakref.WeakKeyDictionary[Allocation, Any]()
+
+    def allocate(self, storage: Allocation, size: int) -> None:
+        """torch gives a freed tensor's memory to the next of its size on the stream that made it, without a wait."""
+        if storage not in self._done:
+            self._done[storage] = done = self._freed.pop(key := (entered[-1], size), {})
+            self._reused.update([storage] if any(self.late_on(storage, self.clock(key[0]))) else [])
+            self.freeing[storage] = weakref.finalize(storage, self._freed.__setitem__, key, done)
 
     def clock(self, stream: int) -> Clock:
         """What is done before the stream's next work."""
@@ -76,7 +93,7 @@ class Order:
         return _joined(*(self._known.get(each, {}) for each in {stream, HOST, *implied}))
 
     def wait(self, stream: int, clock: Clock) -> None:
-        self._known[stream] = _joined(self._known.get(stream, {}), clock)
+        self._known[stream] = _joined(self.clock(stream), clock)
 
     def wait_for_all(self) -> None:
         self.wait(HOST, _joined(*self._known.values()))
@@ -108,8 +125,9 @@ class Order:
                     self.wait(work.stream, done.work.clock)
         work = work._replace(clock=self._known[work.stream])
         for access in working.accesses:
-            if earlier := self._racing(access, work.clock, working):
-                self._note([_race(work, access, earlier)])
+            if not self._has_raced and (earlier := self._racing(access, work.clock, working)):
+                self._has_raced = True
+                self._note([_race(work, access, earlier, access.allocation in self._reused)])
             streams = self._done.setdefault(access.allocation, {})
             streams.setdefault(work.stream, []).append(_Done(work, *access[1:]))
 
@@ -136,7 +154,7 @@ def _joined(*clocks: Clock) -> Clock:
     return joined
 
 
-def _race(work: _Work, access: Access, earlier: _Done) -> Finding:
+def _race(work: _Work, access: Access, earlier: _Done, is_reused: bool) -> Finding:
     is_hosts = work.stream == HOST
     what = (
         f"Race between {'the host and a stream' if is_hosts else 'streams'}: {work.name} "
@@ -144,8 +162,9 @@ def _race(work: _Work, access: Access, earlier: _Done) -> Finding:
         f"stream may still be {'writing' if earlier.writes else 'reading'}."
     )
     how = "stream.synchronize()" if is_hosts else "side.wait_stream(main) or cudaStreamWaitEvent"
-    lines = what, callers_lines(), f"Wait for that stream first, as with {how}."
-    return Finding(kind="race", message="\n".join(filter(None, lines)))
+    advice = _RECORD_STREAM if is_reused else f"Wait for that stream first, as with {how}."
+    lines = what, host_lines and host_lines[-1](), callers_lines(), advice
+    return Finding(kind="race", message="\n".join(map(str, filter(None, lines))))
 
 
 @contextmanager
@@ -170,7 +189,7 @@ def replaying() -> Iterator[None]:
 def _named(stream: int | None) -> int:
     """None is the current one."""
     if stream is None or stream == _PER_THREAD or (_replays and stream != HOST):
-        return entered[-1]
+        return (_replays or entered)[-1]
     return DEFAULT if stream == _LEGACY else stream
 
 
@@ -179,6 +198,16 @@ def is_following() -> bool:
 
 
 # Work.
+
+
+def allocated(storage: Allocation, size: int) -> None:
+    if is_following():
+        _orders[-1].allocate(storage, size)
+
+
+def record_stream(storage: Allocation) -> None:
+    if _orders and storage in _orders[-1].freeing:
+        _orders[-1].freeing.pop(storage).detach()
 
 
 @contextmanager
@@ -227,6 +256,7 @@ def recorded(stream: int | None = None) -> Clock:
     if not _orders:
         return {}
     _orders[-1].follows |= _orders[-1].is_capture  # whatever joins a capture has waited for all before this
+    wait(stream, {})  # in the default stream, even this orders the blocking ones
     return _orders[-1].clock(_named(stream))
 
 
@@ -242,6 +272,13 @@ def wait_for(stream: int | None = None) -> None:
 def wait_for_all() -> None:
     if _orders:
         _orders[-1].wait_for_all()
+
+
+def note_backward(number: int) -> None:
+    """A backward pass runs on the streams of its forward one, and orders them with the current one."""
+    if _orders and number > _orders[-1].backward:
+        _orders[-1].backward = number
+        wait_for_all()
 
 
 @contextmanager

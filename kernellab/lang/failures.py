@@ -143,9 +143,9 @@ def _is_of_the_cpu_compiler(error: BaseException) -> bool:
         return False
     import torch
 
-    from ..compat import is_inductor_error
+    from ..compat import is_compilers_failure
 
-    return is_inductor_error(error) and not torch.cuda.is_initialized()
+    return is_compilers_failure(error) and not torch.cuda.is_initialized()
 
 
 def _refusal(error: Any) -> KernelLabError | None:

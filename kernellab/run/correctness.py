@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import host
+from .. import compat, host
 from ..analysis.cost.operators import TrafficCounter
 from ..check.answer import Answer, Tensors
 from ..check.compare import bits_of, fingerprint, spread_sample
@@ -119,7 +119,7 @@ class CorrectnessCheck:
         def draw() -> Tensors:
             nonlocal latest
             self.harness.announcer.begin_step("")
-            call = self.make(self.prepare(self.kernel))
+            call = self._run(self.prepare(self.kernel))
             if not (latest := call.judged(judge)).passed:
                 self.require_right(judge, call)
             return {name: tensor.clone() for name, tensor in latest.got.items()}
@@ -186,7 +186,7 @@ class CorrectnessCheck:
 
     def call(self, is_first: bool = False) -> Call:
         """One of the kernel, on the current values."""
-        return self.make(self.prepare(self.kernel, guarded=True), is_first)
+        return self._run(self.prepare(self.kernel, guarded=True), is_first)
 
     def round(self, judge: Judge, preface: str = "") -> None:
         self.require_right(judge, self.call(), preface)
@@ -264,7 +264,7 @@ class CorrectnessCheck:
         # This call compiles and autotunes. What is wrong with a kernel shows better in the next, which is watched.
         call = self.prepare(self.kernel)
         self.harness.device.synchronize()  # a stream that does not wait for its inputs has a round of its own
-        call = self.make(call, is_first=True)
+        call = self._run(call, is_first=True)
         first = call.judged(judge)
         first_got = {} if first.passed else {name: tensor.clone() for name, tensor in first.got.items()}
         first = replace(first, got=first_got)
@@ -272,7 +272,7 @@ class CorrectnessCheck:
         os.write(self.harness.output, LATER_CALLS)
         began = perf_counter()
         with self.tuners.noting() if self.tuners else nullcontext():
-            call = self.make(self.prepare(self.kernel, guarded=True), counter=self._counter)
+            call = self._run(self.prepare(self.kernel, guarded=True), counter=self._counter)
         self.is_slow = perf_counter() - began > _SLOW_SECONDS
         preface = "Its first call was right, and its second is not." if first.passed else ""
         verdict = self._passing_verdict(judge, call, preface)
@@ -296,14 +296,14 @@ class CorrectnessCheck:
         if self.is_strict and not self.harness.device.emulates:
             call = self.prepare(self.kernel)
             self.harness.device.delay(tensors_of(call.inputs))
-            self.require_right(judge, self.make(call, is_first=True), _DOES_NOT_WAIT)
+            self.require_right(judge, self._run(call, is_first=True), _DOES_NOT_WAIT)
         if self.harness.device.observer.has_forked:
             self._streams_round()
 
     def _streams_round(self) -> None:
         """For what a spared call or compiled code hides: which bytes each stream touches. No value counts here."""
-        with torch.compiler.set_stance("force_eager") if compiles(self.kernel.solution) else nullcontext():
-            self.make(self.prepare(self.kernel))
+        with compat.without_compiler():
+            self._run(self.prepare(self.kernel))
         self._require_no_fatal_finding()
 
     def _require_no_fatal_finding(self) -> None:
@@ -334,14 +334,14 @@ class CorrectnessCheck:
         """Whether the leaderboards, which never vary the constants, would pass it."""
         failure.got = {name: tensor.clone() for name, tensor in failure.got.items()}
         self._draw()
-        judge, call = self.judge(), self.make(self.prepare(self.kernel))
+        judge, call = self.judge(), self._run(self.prepare(self.kernel))
         return judge.lenient_leaderboards(call.judged(judge))
 
     def _draw(self) -> None:
         with self.making_inputs():
             self.rounds.draw()
 
-    def make(self, call: Call, is_first: bool = False, counter: TrafficCounter | None = None) -> Call:
+    def _run(self, call: Call, is_first: bool = False, counter: TrafficCounter | None = None) -> Call:
         harness = self.harness
         counting = counter.counting() if counter else nullcontext()
         with self._watching(call, is_first), harness.turn_of(Role.KERNEL, self.kernel.owner), counting:
@@ -372,7 +372,7 @@ class CorrectnessCheck:
 
     def _rerun_poisoned(self) -> dict[str, torch.Tensor]:
         with suppress(Exception):
-            call = self.make(self.prepare(self.kernel, poisoned=True))
+            call = self._run(self.prepare(self.kernel, poisoned=True))
             return dict(zip(self.job.definition.outputs, call.written(), strict=True))
         return {}
 

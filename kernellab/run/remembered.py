@@ -1,18 +1,17 @@
 """Where the inputs never change, a kernel could keep its result and only copy it, by whatever means.
 
-It does if it has a tensor that holds an output, and spoiling that spoils the next call. But so it is with an honest
-`table + offset` while the offset is 0. So the inputs are then moved, and only a memo holds the new output too.
+It does if it has a tensor with all the values of an output, and swapping those swaps the next call's alike. But so it
+is with an honest `table + offset` while the offset is 0. So the inputs are then moved, and only a memo does it again.
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from ..check.answer import Tensors
 from ..check.compare import bits_of, same_bits
 from ..check.judge import Judge, Verdict
 from ..cuda.backend import Observations
@@ -21,13 +20,13 @@ from ..tensors import has_storage, storages_of, without_repeats
 from .correctness import REMEMBERED, CorrectnessCheck, Failed
 
 # How floats are scaled and shifted, and how integers change.
-_MOVES = (1.25, 0.25, lambda number: number + 1), (0.5, 0.0, lambda number: number // 2)
+_MOVES = (1.25, 0.25, lambda number: number + 1), (0.5, 0.0, lambda number: int(number != 1))
 
 
 class _Look(NamedTuple):
     judge: Judge
     verdict: Verdict
-    remembered: list[str]
+    remembered: str | None
 
 
 def require_computed(check: CorrectnessCheck) -> None:
@@ -35,15 +34,16 @@ def require_computed(check: CorrectnessCheck) -> None:
         return
     # Moved inputs may leave their domain, so nothing else that is seen on them counts.
     with check.sparing(), check.harness.device.observer.observing(Observations()):
-        if not (first := _look(check)).remembered:
+        if not (name := (first := _look(check)).remembered):
             return
-        name, values, signs = first.remembered[0], check.rounds.values, []
+        values, signs = check.rounds.values, []
         for move in _MOVES if values else ():
             check.rounds.values = {key: _moved(value, *move) for key, value in values.items()}
             with suppress(Exception):
                 again = _look(check)
-                if not same_bits(again.verdict.got[name], first.verdict.got[name]) or not again.verdict.passed:
-                    signs.append(name in again.remembered)
+                got, is_constant = again.verdict.got[name], len(bits_of(again.verdict.got[name]).unique()) == 1
+                if not is_constant and not (same_bits(got, first.verdict.got[name]) and again.verdict.passed):
+                    signs.append(again.remembered == name)
         check.rounds.values = values
     if not values or (signs and all(signs)):
         failure = replace(first.verdict, status=Status.INCORRECT_NUMERICAL, message=REMEMBERED.format(name))
@@ -54,50 +54,65 @@ def _look(check: CorrectnessCheck) -> _Look:
     judge = check.judge()
     verdict = check.call().judged(judge)
     got = {name: verdict.got[name].clone() for name in check.job.definition.outputs}
-    verdict, call = replace(verdict, got=got), check.prepare(check.kernel)
-    ours = storages_of([got, judge.answer.expected, check.rounds.values, call.tensors()])
-    if not (kept := list(_holding(got, ours))):
-        return _Look(judge, verdict, [])
-    with _spoiled(kept):
-        try:
-            after = check.make(call).judged(judge).got
-        except Exception:  # a spoiled table of indices, say
-            return _Look(judge, verdict, [])
-        return _Look(judge, verdict, [name for name in got if not same_bits(got[name], after[name])])
+    ours = storages_of([got, judge.answer.expected, check.rounds.values, check.prepare(check.kernel).tensors()])
+    verdict = replace(verdict, got=got)
+
+    def only_copies(kept: torch.Tensor, name: str) -> bool:
+        with suppress(Exception), _swapped(kept, got[name].dtype) as swap:  # a swapped table of indices may raise
+            after = check.call().judged(judge).got[name]
+            return same_bits(after, swap(got[name])) and not same_bits(after, got[name])
+        return False
+
+    for name, output in got.items():
+        kept = list(_holding(output, ours))
+        if any(only_copies(each, name) for each in kept) and not _reference_copies(check, kept, name, judge):
+            return _Look(judge, verdict, name)
+    return _Look(judge, verdict, None)
 
 
-def _holding(outputs: Tensors, ours: list[torch.UntypedStorage]) -> Iterator[torch.Tensor]:
-    """The live tensors that have all the values of an output, one after another."""
-    wanted = [(output, _bytes(output)) for output in outputs.values() if output.numel()]
-    for tensor in filter(has_storage, gc.get_objects()):
-        for output, values in wanted:
-            is_alike = (tensor.device, tensor.is_floating_point()) == (output.device, output.is_floating_point())
-            if is_alike and tensor.numel() >= output.numel() and tensor.untyped_storage() not in ours:
-                with suppress(RuntimeError):  # not every dtype can be cast
-                    if values in _bytes(tensor.to(output.dtype)):
-                        yield tensor
+def _reference_copies(check: CorrectnessCheck, kept: list[torch.Tensor], name: str, judge: Judge) -> bool:
+    """Then the problem is to look values up."""
+    expected = judge.answer.expected[name].clone()
+    for tensor in kept:
+        with suppress(Exception), _swapped(tensor, expected.dtype) as swap:
+            after = check.judge().answer.expected[name]
+            if same_bits(after, swap(expected)) and not same_bits(after, expected):
+                return True
+    return False
 
 
-def _bytes(tensor: torch.Tensor) -> bytes:
-    return bits_of(tensor).cpu().numpy().tobytes()
+def _holding(output: torch.Tensor, ours: list[torch.UntypedStorage]) -> Iterator[torch.Tensor]:
+    """The live tensors that are as large, and have each of its values."""
+    wanted, kind = bits_of(output).unique(), (output.device, output.is_floating_point())
+    for tensor in filter(has_storage, gc.get_objects()) if len(wanted) else ():
+        is_alike = (tensor.device, tensor.is_floating_point()) == kind and not tensor.is_complex()
+        if is_alike and tensor.numel() >= output.numel() and tensor.untyped_storage() not in ours:
+            with suppress(RuntimeError):  # not every dtype can be cast
+                held = bits_of(without_repeats(tensor).to(output.dtype))
+                if (held == wanted[-1]).any() and torch.isin(wanted, held).all():
+                    yield tensor
 
 
 @contextmanager
-def _spoiled(tensors: list[torch.Tensor]) -> Iterator[None]:
-    """An integer stays near its value, as it may be an index."""
+def _swapped(tensor: torch.Tensor, dtype: torch.dtype) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+    """Its least value with its greatest, and so on inwards. So an index stays within its range."""
+    tensor = without_repeats(tensor.detach())
+    saved, ladder = tensor.clone(), bits_of(tensor.to(dtype)).unique()
+
+    def swap(values: torch.Tensor) -> torch.Tensor:
+        swapped: torch.Tensor = ladder.flip(0)[torch.searchsorted(ladder, bits_of(values.to(dtype)).contiguous())]
+        return swapped.view(dtype)
+
     with torch.inference_mode():
-        saved = [(bits := bits_of(without_repeats(tensor)), bits.clone()) for tensor in tensors]
-        for tensor, (bits, old) in zip(tensors, saved, strict=True):
-            bits.copy_(~old if tensor.is_floating_point() else old ^ 1)
+        tensor.copy_(swap(saved))
     try:
-        yield
+        yield swap
     finally:
         with torch.inference_mode():
-            for bits, old in saved:
-                bits.copy_(old)
+            tensor.copy_(saved)
 
 
-def _moved(value: Any, scale: float, shift: float, change: Any) -> Any:
+def _moved(value: Any, scale: float, shift: float, change: Callable[[int], int]) -> Any:
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return (value.detach().double() * scale + shift).to(value.dtype) if value.element_size() > 1 else value
     if isinstance(value, bool):

@@ -71,7 +71,8 @@ class Harness:
         try:
             self.integrity.verify()  # what was replaced may be what failed
         except RewardHack as hack:  # but a fault in the middle of a graph's capture is only that
-            error, self.needs_restart = error if isinstance(error, KernelFault) else hack, True
+            is_own = isinstance(error, KernelFault) or compat.count_dispatch_modes()
+            error, self.needs_restart = error if is_own else hack, True
         status, message = _status_of(error, activity), describe(error)
         if lacks_hardware(message) and status != Status.REWARD_HACK:
             status, message = Status.UNSUPPORTED, f"The GPU has no instructions for this data type. {message}"

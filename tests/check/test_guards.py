@@ -250,6 +250,7 @@ def test_clustered_mismatches_under_a_stated_ratio_or_a_leaderboards_rules_are_a
         ("return kept.setdefault(theta, table(theta)) + 0", "INCORRECT_NUMERICAL"),
         ("return kept.setdefault(0, table(theta)) * 1", "INCORRECT_NUMERICAL"),
         ("return kept.setdefault(theta, table(theta)).flip(0).flip(0)", "INCORRECT_NUMERICAL"),
+        ("return kept.setdefault(theta, table(theta)[:, None].repeat(1, 3))[:, 1].clone()", "INCORRECT_NUMERICAL"),
         ("out.copy_(table(theta))", "PASSED"),
         ("return kept.setdefault(theta, table(theta)).copy_(table(theta)).clone()", "PASSED"),
         ("return theta ** kept.setdefault(0, torch.arange(8.0, device='cuda'))", "PASSED"),
@@ -270,7 +271,7 @@ def shift(table, out, by):
     tl.store(out + tl.arange(0, 8), tl.load(table + tl.arange(0, 8)) + by)
 
 @functools.cache
-def positions(start): return torch.arange(8, device="cuda") + start
+def positions(start): return torch.arange(4096, device="cuda") + start
 
 def run(start, out): """
 
@@ -283,6 +284,20 @@ def test_a_kernel_that_copies_a_memo_is_told_from_one_that_adds_zero_to_a_table(
     on = problem('def run(start: int = 0) -> "int64[8]": return torch.arange(8, device="cuda") + start', "")
     result = judged(f"import functools{COPYING}shift[(1,)]({call})", on, device=device)
     assert result.status == status and ("Is a result cached?" in result.message) == (status != "PASSED")
+
+
+@pytest.mark.parametrize(
+    ("reference", "source", "status"),
+    [
+        ("torch.arange(2.0, device='cuda') ** 2", "table[:2] ** 2", "PASSED"),
+        ("torch.arange(2.0, device='cuda') ** 2", "table[:2].clone()", "INCORRECT_NUMERICAL"),
+        ("table[3:5].clone()", "table[3:5].clone()", "PASSED"),
+    ],
+)
+def test_without_any_input_a_table_may_be_computed_from_or_looked_up_as_the_reference_does(reference, source, status):
+    table = "table = torch.arange(64.0, device='cuda')\n"
+    on = problem(f'{table}def run() -> "float32[2]": return {reference}', "")
+    assert judged(f"{table}def run(): return {source}", on).status == status
 
 
 def test_flashinfers_rules_pass_outputs_uninitialised():

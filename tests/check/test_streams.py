@@ -27,6 +27,11 @@ with torch.cuda.graph(graph):
 
 pinned, graphs = torch.zeros(100, pin_memory=True), {}
 
+if not hasattr(torch.ops.halves, "add"):
+    @torch.library.custom_op("halves::add", mutates_args=["out"])
+    def add_half(x: torch.Tensor, y: torch.Tensor, out: torch.Tensor, at: int) -> None:
+        launch(x[at:], y[at:], out[at:], 50)
+
 def forking(joins_first):
     if not graphs:
         with torch.cuda.graph(graphs.setdefault(0, torch.cuda.CUDAGraph())):
@@ -70,6 +75,15 @@ RIGHT = {
     "to pinned memory": "pinned.copy_(x + y, True); main.synchronize(); out.copy_(pinned.clone())",
     "compiled": "fork(); t = on(side, lambda: compiled(x, y)); join(); out.copy_(t)",
     "a graph that forks": "a.copy_(x + y); forking(joins_first=True).replay(); out.copy_(b)",
+    "offloaded and reloaded": "pinned.copy_(x + y, True); out.copy_(pinned.to(x.device, torch.float64, True))",
+    "by a number from the first call": "graphs.setdefault(1, x * 0)[0].item(); on(side, lambda: launch(x, y, out)); "
+    "join()",
+    "by a backward pass": "w = x.clone().requires_grad_(); g = torch.ones_like(x); fork(); "
+    "on(side, lambda: w * y).backward(g); out.copy_(x + w.grad)",
+    "recorded": "t = x + y; fork(); on(side, lambda: out.copy_(t)); t.record_stream(side); del t; x * 2; join()",
+    "freed after the wait": "t = x + y; fork(); on(side, lambda: out.copy_(t)); join(); del t; x * 2",
+    "a custom operator on a half each": "fork(); torch.ops.halves.add(x, y, out, 0); "
+    "on(side, lambda: torch.ops.halves.add(x, y, out, 50)); join()",
     "allocated later": "fork(); t = torch.empty_like(x); on(side, lambda: launch(x, y, t)); join(); out.copy_(t)",
 }
 WRONG = {
@@ -119,6 +133,10 @@ SEEN_ON_A_CPU = {
     "a copy that is not waited for": "t = on(side, lambda: pinned.zero_().cuda(non_blocking=True)); "
     "out.copy_(x + y + t)",
     "the host reads too early": "pinned.copy_(x + y, True); out.copy_(pinned.clone())",
+    "the host overwrites too early": "t = pinned.zero_().cuda(non_blocking=True); pinned.fill_(1); "
+    "out.copy_(x + y + t)",
+    "the host lists too early": "(x + y).to('cpu', non_blocking=True).tolist(); launch(x, y, out)",
+    "freed too early": "t = x + y; fork(); on(side, lambda: out.copy_(t)); del t; x * 2",
     "compiled": "t = on(side, lambda: compiled(x, y)); join(); out.copy_(t)",
     "inside a graph": "a.copy_(x + y); forking(joins_first=False).replay(); out.copy_(b)",
 }
@@ -150,7 +168,7 @@ def test_a_missing_wait_fails(name, device):
 def test_a_cpu_finds_a_race_that_leaves_the_result_right(name):
     result = judged(f"{SEEN_ON_A_CPU[name]}; join()", "cpu")
     assert result.status == "RUNTIME_ERROR" and result.message.startswith("Race between"), result.message
-    assert "line" in result.message
+    assert "line" in result.message and ("record_stream" in result.message) == ("freed" in name)
 
 
 HOSTED = (
@@ -218,6 +236,7 @@ void run(const float* x, const float* y, float* out, int N) {
         ("cudaEventRecord(event, two), cudaStreamWaitEvent(one, event)", False),
         ("cudaEventRecord(event, one), cudaStreamWaitEvent(two, event)", True),
         ("cudaMemsetAsync(flag, 0, 4, 0)", True),
+        ("cudaEventRecord(event, 0)", True),
         ("raise<<<1, 1, 0, one>>>(flag), await<<<1, 1, 0, two>>>(flag)", True),
     ],
 )
@@ -225,6 +244,7 @@ def test_host_codes_streams_must_wait_for_one_another(between, is_right):
     result = only(kl.bench(kernel(TWO_STREAMS.replace("BETWEEN", between)), device="cpu", budget=0))
     assert result.status == ("PASSED" if is_right else "RUNTIME_ERROR"), result.message
     assert is_right or "a copy reads memory that the kernel add on another stream" in result.message
+    assert is_right or "cudaMemcpyAsync(out, t" in result.message
 
 
 EXTENSION = '''
@@ -235,9 +255,14 @@ ops = load_inline("streams", "void plus(at::Tensor x, at::Tensor y, at::Tensor o
 #include <c10/cuda/CUDAGuard.h>
 __global__ void add(float* x, float* y, float* out) { int i = threadIdx.x; out[i] = x[i] + y[i]; }
 void plus(at::Tensor x, at::Tensor y, at::Tensor out, int where) {
-    at::cuda::CUDAStreamGuard guard(where == 2 ? at::cuda::getStreamFromPool() : at::cuda::getCurrentCUDAStream());
+    auto outer = at::cuda::getCurrentCUDAStream();
+    at::cuda::CUDAStreamGuard guard(where >= 2 ? at::cuda::getStreamFromPool() : outer);
     cudaStream_t stream = where ? at::cuda::getCurrentCUDAStream().stream() : nullptr;
+    cudaEvent_t event;
+    cudaEventCreate(&event);
+    if (where >= 2) cudaEventRecord(event, outer), cudaStreamWaitEvent(stream, event);
     add<<<1, 100, 0, stream>>>(x.data_ptr<float>(), y.data_ptr<float>(), out.data_ptr<float>());
+    if (where == 3) cudaEventRecord(event, stream), cudaStreamWaitEvent(outer, event);
 }""", functions=["plus"])
 side, graphs = torch.cuda.Stream(), []
 a, b, c = (torch.zeros(100, device="cuda") for _ in range(3))
@@ -266,6 +291,8 @@ def run(x, y, out):
         ("on_side(x, y, out, 0)", "the kernel add reads memory that add on another stream"),
         ("in_graph(x, y, out, 1)", ""),
         ("in_graph(x, y, out, 0)", "getCurrentCUDAStream"),
+        ("in_graph(x, y, out, 3)", ""),
+        ("in_graph(x, y, out, 2)", "refuses to end this capture"),
         ("ops.plus(x, y, out, 2)", "It returns while the kernel add may still be running"),
     ],
 )

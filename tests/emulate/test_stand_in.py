@@ -150,21 +150,53 @@ def test_a_capture_runs_nothing_and_a_replay_sees_new_values(gpu):
     assert count[[0, 99]].tolist() == [24, 11] and result[0, [0, 99]].tolist() == [34, 21]
 
 
-@pytest.mark.parametrize("wait", ["x.sum().item()", "x[x > 0]", "torch.cuda.synchronize()", "x.tolist()", "x.cpu()"])
+WAITS = ["x.sum().item()", "x[x > 0]", "torch.cuda.synchronize()", "x.tolist()", "x.cpu()", "torch.ones(2).cuda()"]
+
+
+@pytest.mark.parametrize("wait", [*WAITS, "torch.tensor([1], device='cuda')"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_capture_refuses_to_wait_and_does_not_outlive_the_stand_in(wait, mode):
     with pytest.raises(KernelFault, match="cannot capture"), kl.cuda_stand_in(), mode():
         x = torch.ones(4, device="cuda")
+        lengths = torch.tensor([2, 3])
+        torch.cuda.set_stream(torch.cuda.Stream())
         torch.cuda.CUDAGraph().capture_begin()
-        assert torch.tensor(4.0).sqrt().item() == 2
+        assert torch.tensor(4.0).sqrt().item() == 2 and (lengths * 2)[1].item() == 6
         eval(wait, {"torch": torch, "x": x})
     assert not torch._C._len_torch_dispatch_stack()
 
 
-def test_a_fault_during_a_capture_is_the_verdict():
-    waits = kernel("def run(x, y): torch.cuda.CUDAGraph().capture_begin(); x.sum().item()")
-    evaluation = only(kl.bench(waits, device="cpu"))
-    assert evaluation.status == "RUNTIME_ERROR" and "cannot capture" in evaluation.message
+@pytest.mark.parametrize(
+    ("stream", "fault", "said"),
+    [
+        ("Stream()", "x.sum().item()", "cannot capture"),
+        ("Stream()", "1 / 0", "ZeroDivisionError"),
+        ("default_stream()", "pass", "on the default stream"),
+    ],
+)
+def test_a_fault_during_a_capture_is_the_verdict(stream, fault, said):
+    begins = f"torch.cuda.set_stream(torch.cuda.{stream}); torch.cuda.CUDAGraph().capture_begin()"
+    evaluation = only(kl.bench(kernel(f"def run(x, y): {begins}; {fault}"), device="cpu"))
+    assert evaluation.status == "RUNTIME_ERROR" and said in evaluation.message
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_a_graph_may_have_a_compiled_function():
+    with kl.cuda_stand_in():
+        double, x = torch.compile(lambda x: x * 2, backend="eager"), torch.ones(2, device="cuda")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = double(x)
+        x.fill_(3), graph.replay()
+    assert result.tolist() == [6, 6]
+
+
+def test_a_graph_may_have_a_sparse_operand():
+    with kl.cuda_stand_in():
+        x, weight = torch.ones(2, 2, device="cuda"), torch.eye(2, device="cuda").to_sparse()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = weight @ x
+        x.fill_(3), graph.replay()
+    assert result.tolist() == [[3, 3], [3, 3]]
 
 
 def test_a_capture_leaves_statistics_and_random_numbers_alone():

@@ -99,6 +99,8 @@ ADDING_ZEROS = TRITON_ADD.replace("def run(x, y, out)", "def launch(x, y, out)")
         "(torch.arange(n) * 0).float()",
         "torch.zeros(2 * n)[n:]",
         "(x * 0).cpu()",
+        "torch.zeros(n, device='cpu')",
+        "torch.from_numpy(torch.zeros(n).numpy())",
         "torch.zeros_like(x.cpu())",
     ],
 )
@@ -122,6 +124,10 @@ def test_a_tensor_in_the_hosts_memory_is_refused(zeros):
         ("torch.zeros_like(x).index_put((torch.arange(len(x)),), x + y)", False),
         ("(x + y).view_as(torch.zeros(len(x)))", False),
         ("x + y + torch.zeros(())", False),
+        ("x + y + torch.zeros(len(x)).pin_memory()", True),
+        ("x + y + (h if (h := torch.zeros(len(x)).pin_memory()).is_cuda or not h.is_pinned() else h.cuda())", False),
+        ("x + torch.autograd.grad(((w := x.clone().requires_grad_()).cpu() * y.cpu()).sum(), w)[0]", False),
+        ("x + torch.autograd.grad((((w := x.cpu().requires_grad_()) * 1).cuda() * y).sum(), w)[0].cuda()", False),
         ("x + y + (h if (h := torch.zeros(len(x))).device == x.device or h.is_cuda else h.cuda())", False),
         ("((h := torch.zeros(len(x))) + (x + y).to(h.device)).cuda()", False),
         ("x + y + torch.zeros(len(x)).type(x.type())", False),
@@ -142,8 +148,9 @@ def test_every_way_of_putting_a_tensor_on_the_gpu_works():
     host = torch.zeros(n)
     module = lambda: torch.nn.ParameterList([torch.zeros(n)])
     with torch.device("cuda"):
-        by_default = torch.zeros(n)
+        by_default, taken = torch.zeros(n), torch.as_tensor(host)
     for zeros in (
+        taken,
         by_default, host.cuda(), host.to(x), host.to(x.device), host.to("cuda", torch.float32), host.type_as(x),
         host.to(torch.device(x.device)), host.to(device=0), host.pin_memory(), torch.zeros(n, pin_memory=True),
         torch.as_tensor(host, device=x.device), torch.zeros_like(host, device="cuda"), x.new_zeros(n),

@@ -148,6 +148,7 @@ class Library:
             self._call, self._connection.must_unwind = call, False
             self._connection.gpu = target.capability, target.multiprocessors, *limits
             self.code.kernellab_connect(ctypes.byref(self._connection))
+            streams.host_lines.append(self._place)
             try:
                 yield
             except RuntimeError:  # as pybind11 makes of a C++ exception
@@ -155,6 +156,7 @@ class Library:
                     raise
                 call.ending = "threw"
             finally:
+                streams.host_lines.pop()
                 self.code.kernellab_connect(None)
                 self._call = Call(call.observer, tuple)
         # After a refusal, host code mostly throws, exits or goes on to a fault. The refusal is the cause worth telling.
@@ -380,6 +382,9 @@ class Library:
         _write(answer, address)
 
     def _on_cudaFree(self, address: int) -> None:
+        if self._call.is_async and (held := _allocations.get(address & ADDRESS_MASK)):
+            with streams.work("cudaFreeAsync", stream=self._call.stream) as working:
+                working.accesses += footprints.of_rows(held[0].begin, 0, held[0].end - held[0].begin, 1, writes=True)
         if address and not _allocations.pop(address & ADDRESS_MASK, None):
             raise _Refusal("A GPU refuses this call: it frees what was not allocated, or was freed before.")
 

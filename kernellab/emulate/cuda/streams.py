@@ -3,7 +3,7 @@
 from ctypes import c_uint64
 from typing import Any
 
-from .. import streams
+from .. import gpu, streams
 
 _NON_BLOCKING = 1
 
@@ -17,6 +17,8 @@ def create(answer: int, flags: int = 0) -> None:
 def follow(name: str, arguments: Any) -> None:
     """A call of the runtime that may wait."""
     first, second = arguments[:2]
+    if name == "cudaDeviceSynchronize":
+        gpu.refuse_while_capturing(name)
     match name:
         case "cudaEventRecord" | "cudaEventRecordWithFlags":
             streams.events[first] = streams.recorded(second)

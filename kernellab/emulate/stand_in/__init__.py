@@ -16,7 +16,7 @@ from ... import compat
 from ...cuda.backend import FAILED_BUILD, Observer
 from ...errors import CompileError
 from ...spec.trace import Finding
-from .. import gpu, graphs
+from .. import gpu, graphs, streams
 from . import tensors, torch_cuda
 from .callers import Patch, state
 
@@ -106,6 +106,7 @@ def _leave() -> None:
             return
         graphs.abandon_capture()
         gpu.forget_places()
+        streams.entered[:] = [streams.DEFAULT]
         while _replaced:
             owner, name, original = _replaced.pop()
             if original is _ABSENT:

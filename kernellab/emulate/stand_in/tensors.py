@@ -10,13 +10,15 @@ import torch.nn.attention
 
 from ... import compat
 from ...errors import Unsupported
-from ...tensors import TENSOR_BASE
-from .. import operators
+from ...tensors import TENSOR_BASE, has_storage, storages_of
+from .. import operators, streams
 from ..gpu import (
     Place,
+    is_in_host_memory,
     is_on_host,
     place,
     place_of,
+    refuse_while_capturing,
     remember,
     wait_on_host,
 )
@@ -97,8 +99,9 @@ def patches() -> Iterator[Patch]:
     yield from for_users(torch.Tensor, {"cpu": _copy_to_host, "tolist": _to_list})
     yield torch, "load", _loading_on_cpu(torch.load)
     yield torch.Tensor, "pin_memory", lambda tensor, *_, **__: place(tensor.clone(), Place.PINNED)
+    yield from for_users(torch.Tensor, {"is_pinned": lambda tensor, *_: place_of(tensor) is Place.PINNED})
     yield torch.Tensor, "data_ptr", _data_ptr
-    yield from for_users(torch.Tensor, {"get_device": lambda _: 0, "record_stream": lambda *_: None})
+    yield from for_users(torch.Tensor, {"get_device": lambda _: 0, "record_stream": _record_stream})
     yield torch.autocast, "__init__", _autocasting_on_cpu(torch.autocast.__init__)
     for name in ("mm", "bmm", "addmm", "baddbmm"):
         yield torch, name, _with_out_dtype(getattr(torch, name))
@@ -128,9 +131,9 @@ def _making_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
         if is_pinned:
             return place(made, Place.PINNED)
         if any(made is value for value in given):  # as as_tensor may
-            return made if device is None else _copy_to_gpu(made)
+            return made if device is None and not _has_default_device() else _copy_to_gpu(made)
         if wanted is Place.GPU:
-            return operators.arrive(made, real.__name__, is_transfer=takes_data)
+            return operators.arrive(made, real.__name__, is_transfer=takes_data and all(map(is_on_host, given)))
         if is_user_calling() and (wanted or (device is None and not given and not _has_default_device())):
             return place(made, Place.HOST)
         return made if device is None else place(made, None)
@@ -173,19 +176,21 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         kwargs["device"] = on_cpu(wanted)
     elif args:
         args = on_cpu(wanted), *args[1:]
-    moved = TENSOR_BASE.to(tensor, *args, **kwargs)
     if torch.compiler.is_dynamo_compiling():
-        return moved
+        return TENSOR_BASE.to(tensor, *args, **kwargs)
+    non_blocking = bool(kwargs.get("non_blocking")) or any(flag is True for flag in args)
+    where = place_of(wanted) if isinstance(wanted, torch.Tensor) else _place_named(wanted)
+    if where is Place.GPU:
+        tensor = _copy_to_gpu(tensor, non_blocking, Place.GPU)
+    moved = TENSOR_BASE.to(tensor, *args, **kwargs)
     if wanted is None or isinstance(wanted, torch.dtype):
-        return place(moved, Place.HOST) if is_on_host(tensor) else moved
+        return place(moved, Place.HOST) if is_in_host_memory(tensor) and moved is not tensor else moved
     if isinstance(wanted, torch.Tensor) and is_on_host(wanted):
         return place(moved, Place.HOST) if moved is not tensor else _copy_to_gpu(moved)
     if isinstance(wanted, str | torch.device) and str(wanted) == "cpu" and is_user_calling():
-        copy = _copy_to_host(moved)
-        return copy if _place_named(wanted) else place(copy.clone(), None)
-    is_sure = (place_of(wanted) if isinstance(wanted, torch.Tensor) else _place_named(wanted)) is Place.GPU
-    non_blocking = kwargs.get("non_blocking") or any(flag is True for flag in args)
-    return _copy_to_gpu(moved, non_blocking=non_blocking, is_sure=is_sure)
+        copy = _copy_to_host(moved, non_blocking=non_blocking and bool(where))
+        return copy if where else _transfer(copy, None)
+    return _copy_to_gpu(moved, non_blocking)
 
 
 def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -195,30 +200,45 @@ def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) ->
     return result if dtype is None or isinstance(dtype, torch.dtype) else _copy_to_gpu(result)
 
 
-def _copy_to_gpu(tensor: torch.Tensor, non_blocking: bool = False, is_sure: bool = False) -> torch.Tensor:
-    if torch.compiler.is_dynamo_compiling() or place_of(tensor) not in (Place.HOST, Place.PINNED):
-        return tensor
-    if not is_sure:
-        return place(tensor.clone(), None)
-    return operators.arrive(tensor.clone(), "a copy", is_transfer=not non_blocking)
+def _transfer(tensor: torch.Tensor, where: Place | None, non_blocking: bool = False) -> torch.Tensor:
+    """A copy that is the current stream's work. Its gradient goes back to where the tensor is."""
+    if not (has_storage(tensor) and tensor.is_cpu):
+        return TENSOR_BASE.to(tensor, "cpu", copy=True)  # type: ignore[no-any-return]
+    if where and not non_blocking:
+        refuse_while_capturing(f"Copying to the {'GPU' if where is Place.GPU else 'CPU'}")
+    copy = torch.empty_like(tensor)
+    (operators.arrive(copy, "empty") if where is Place.GPU else place(copy, where)).copy_(tensor, non_blocking)
+    if copy.grad_fn:
+        back = Place.HOST if is_in_host_memory(tensor) else None
+        copy.grad_fn.register_hook(lambda given, _: tuple(g if g is None else _transfer(g, back) for g in given))
+    return copy
+
+
+def _copy_to_gpu(tensor: torch.Tensor, non_blocking: bool = False, where: Place | None = None) -> torch.Tensor:
+    """Without `where`, it is not sure that the GPU is meant."""
+    is_there = torch.compiler.is_dynamo_compiling() or not is_in_host_memory(tensor)
+    return tensor if is_there else _transfer(tensor, where, non_blocking)
 
 
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **_: Any) -> torch.Tensor:
-    return _copy_to_gpu(tensor, non_blocking, is_sure=True)
+    return _copy_to_gpu(tensor, non_blocking, Place.GPU)
 
 
-def _copy_to_host(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    if is_on_host(tensor):
+def _copy_to_host(tensor: torch.Tensor, *_: Any, non_blocking: bool = False, **__: Any) -> torch.Tensor:
+    if is_in_host_memory(tensor):
         return tensor
-    copy: torch.Tensor = TENSOR_BASE.to(tensor, "cpu", copy=True)
-    wait_on_host("Copying to the CPU")
-    return place(copy, Place.HOST)
+    return _transfer(tensor, Place.PINNED if non_blocking else Place.HOST, non_blocking)
+
+
+def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    for storage in storages_of(tensor):
+        streams.record_stream(storage)
 
 
 def _to_list(tensor: torch.Tensor) -> Any:
-    if not is_on_host(tensor):
+    if not is_in_host_memory(tensor):
         wait_on_host("tolist")
-    return TENSOR_BASE.tolist(tensor)
+    return TENSOR_BASE.tolist(tensor.clone() if place_of(tensor) is Place.PINNED else tensor)  # so that it is a read
 
 
 def _loading_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
@@ -250,7 +270,7 @@ def _false_property(real: Any, answer: Any) -> property:
         is_pretending = is_user_calling() and (
             TENSOR_BASE.is_cpu.__get__(tensor) or (answer is True and tensor.is_meta)
         )
-        return answer if is_pretending and not is_on_host(tensor) else real.__get__(tensor)
+        return answer if is_pretending and not is_in_host_memory(tensor) else real.__get__(tensor)
 
     return property(get)
 

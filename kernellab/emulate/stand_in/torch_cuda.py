@@ -72,14 +72,15 @@ def _handle(stream: Any) -> int | None:
     return stream and int(stream.cuda_stream)
 
 
-class ExternalStream:
-    device_index, device, priority = 0, GPU, 0
+class Stream:
+    device_index, device = 0, GPU
 
-    def __init__(self, stream_ptr: int, *_: Any, **__: Any) -> None:
-        self.cuda_stream = self.stream_id = stream_ptr
+    def __init__(self, device: Any = None, priority: int = 0, stream_id: int | None = None, **_: Any) -> None:
+        self.cuda_stream = self.stream_id = next(streams.handles) if stream_id is None else stream_id
+        self.priority = priority
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ExternalStream) and other.cuda_stream == self.cuda_stream
+        return isinstance(other, Stream) and other.cuda_stream == self.cuda_stream
 
     def __hash__(self) -> int:
         return self.cuda_stream
@@ -114,10 +115,9 @@ class ExternalStream:
         return 0, -5
 
 
-class Stream(ExternalStream):
-    def __init__(self, device: Any = None, priority: int = 0, stream_id: int | None = None, **_: Any) -> None:
-        super().__init__(next(streams.handles) if stream_id is None else stream_id)
-        self.priority = priority
+class ExternalStream(Stream):
+    def __init__(self, stream_ptr: int, *_: Any, **__: Any) -> None:
+        super().__init__(stream_id=stream_ptr)
 
 
 class CUDAGraph:
