@@ -28,6 +28,8 @@ CASES = [
     (Case("locked_sum.py", "M=4096 N=1000", "x[M,N]", "[N]", ""), "float32"),
     (Case("scatter.py", "N=1000000", "x[N]", "[N]", ""), "float32"),
     (Case("scatter_in_place.py", "N=1000000", "x[N]", "[N]", ""), "float32"),
+    (Case("flags.py", "N=1000000", "x[N]", "[N]", ""), "float32"),
+    (Case("move.py", "N=2000000", "x[N]", "[N]", ""), "float32"),
     (Case("two_passes.py", "M=1024 N=4000", "x[M,N]", "[M,N]", ""), "float32"),
 ]
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # As in program.h and launch.c.
 _FAILED, _NO_MEMORY, _NO_MEMORY_TO_WATCH, _UPDATED_TWICE = 1, 2, 3, 4
-_WATCHES, _REVERSED, _MAY_WAIT, _IS_REPEATED, _WAS_APART = 1, 2, 4, 8, 16
+_WATCHES, _REVERSED, _MAY_WAIT, _IS_REPEATED, _MAY_REPEAT = 1, 2, 4, 8, 16
 _WHOLE, _REAL = struct.Struct("Qqhhi8x"), struct.Struct("d24x")
 _Revisits = c_int64 * 64
 _NO_REVISITS = bytes(_Revisits())
@@ -57,7 +57,7 @@ class Launcher:
         self._signature = tuple(source.signature.items())
         self._has_updated_twice = False
         self._was_apart = False
-        """Whether its last checked launch came back to no element."""
+        """Whether its last checked launch came back to no element, so that a repetition is unlikely."""
         self._threads = ThreadCheck(source.fn.__name__)
         self._compiled, self._failure = build(source, metadata, gpu.target(), not observer().sampling)
         if self._compiled and self.needs_engine:
@@ -119,12 +119,16 @@ class Launcher:
                 return self._on_engine.sample(grid, given, observer)
             regions = [Region(*byte_range(tensor), tensor.dtype, anything) for tensor in tensors if tensor.is_cpu]
             regions += [Region(start, end, torch.uint8, anything) for _, start, end in gpu.reachable()]
-            self._checking_threads(lambda: self._on_engine.run(grid, given, observer, stream), grid, given, regions)
+            self._checking_threads(
+                lambda _=None: self._on_engine.run(grid, given, observer, stream), grid, given, regions
+            )
 
         if all(grid):
             graphs.launch(run, tensors)
 
-    def _checking_threads(self, run: Callable[[], Suspects], grid: Triple, given: Given, regions: list[Region]) -> None:
+    def _checking_threads(
+        self, run: Callable[..., Suspects], grid: Triple, given: Given, regions: list[Region]
+    ) -> None:
         if not (observer := self._observer()).is_checking or not self._compiled:
             run()
             return
@@ -140,9 +144,10 @@ class Launcher:
         values: list[tuple[str, Any]],
         regions: list[Region],
         stream: int,
+        undo: Callable[[], None] | None = None,
     ) -> Suspects:
         observer = self._observer()
-        options = (_WATCHES if observer.is_checking else 0) | (_WAS_APART if self._was_apart else 0)
+        options = (_WATCHES if observer.is_checking else 0) | (_MAY_REPEAT if undo or self._was_apart else 0)
         options |= (_REVERSED if observer.is_reversed else 0) | (_MAY_WAIT if self._metadata.may_wait else 0)
 
         def launch(report: _Report, marks: int = 0) -> Any:
@@ -160,7 +165,9 @@ class Launcher:
         observer.note_traffic(report.loaded, report.stored)
         if outcome == _UPDATED_TWICE:  # once more, to learn by whom. Its later launches are watched closely at once
             self._has_updated_twice = True
-            results = Saved([region for region in regions if region.uses & (Use.WRITES | Use.UPDATES)])
+            results = Saved([region for region in regions if region.uses & (Use.WRITES | Use.UPDATES) and not undo])
+            if undo:
+                undo()
             launch(report := _Report())
             results.restore()
         if report.racing_site >= 0:

@@ -73,12 +73,13 @@ class ThreadCheck:
 
     def run(
         self,
-        launch: Callable[[], Suspects],
+        launch: Callable[..., Suspects],
         prepare: Callable[[], "Prepared"],
         observer: Observer,
         key: tuple[object, object],
         regions: Sequence[Region],
     ) -> None:
+        """`launch` may be given a function that undoes it."""
         if observer.seen is not self._seen:
             self._seen, self._cleared = observer.seen, {}
         alike, scalars = self._cleared.setdefault(key[0], {}), key[1]
@@ -91,7 +92,7 @@ class ThreadCheck:
         # A plain update in place hardly ever needs a replay, and then its results will do as inputs.
         is_plain = all(region.uses == Use.WRITES or region.uses & Use.IN_PLACE for region in changed)
         before = Saved([region for region in changed if region.uses != Use.WRITES and not is_plain])
-        suspects = launch()
+        suspects = launch() if is_plain else launch(before.restore)
         if suspects.programs:
             try:
                 with observer.building():

@@ -9,7 +9,7 @@ enum { MOST_HELPERS = 1024, HELPER_STACK = 1 << 20 };
 enum { MOST_BITMAPS = 32 };
 
 enum { FINISHED, FAILED, NO_MEMORY, NO_MEMORY_TO_WATCH, UPDATED_TWICE };
-enum { WATCHES = 1, REVERSED = 2, MAY_WAIT = 4, IS_REPEATED = 8, WAS_APART = 16 };
+enum { WATCHES = 1, REVERSED = 2, MAY_WAIT = 4, IS_REPEATED = 8, MAY_REPEAT = 16 };
 
 typedef struct { Fault fault; Traffic traffic; Race race; Revisits revisits; } Report;
 
@@ -157,8 +157,8 @@ int kl_launch(void *program, i64 scratch_bytes, const Argument *given, int count
         races->race = &report->race, races->revisits = &report->revisits;
         races->uses_bitmaps = !(options & IS_REPEATED) && threads <= MOST_BITMAPS;
         if (make_shadows(races, arguments, count, shadows) || marks) launch.races = races;
-        /* A repetition would load what the first run has stored. So that is risked only where it is unlikely to be needed. */
-        for (int i = 0; i < count; i++) races->uses_bitmaps &= !shadows[i].has_loads || options & WAS_APART;
+        /* A repetition would load what the first run has stored, unless the caller can undo that. */
+        for (int i = 0; i < count; i++) races->uses_bitmaps &= !shadows[i].has_loads || options & MAY_REPEAT;
     }
     run_on_team(&launch.team, parallel, launch.count > 1 ? threads : 1, run_programs, &launch, !(options & MAY_WAIT));
     join_helpers(&launch);

@@ -14,7 +14,7 @@
 
 #include <sched.h>
 
-enum { CELL = 64, CELLS_PER_LOCK = 16, SLICE = 256, CHUNK = 1 << 16, CHUNKS = 1 << 12, LOOK_BACK = 8, HELD = 128, REVISITS = 64 };
+enum { CELL = 64, CELLS_PER_LOCK = 16, SLICE = 256, CHUNK = 1 << 16, CHUNKS = 1 << 12, LOOK_BACK = 8, HELD = 128, REVISITS = 64, SPINS = 2000 };
 
 /* `segment` is the node for what the program did between two of its releases. */
 typedef struct { u64 elements; u32 next, program, segment, site : 31, is_atomic : 1; } Touch;
@@ -73,7 +73,11 @@ struct Watcher {
     Bitmap **bitmaps;        /* its own, for each shadow's root */
 };
 
-static void lock(int *word) { while (__atomic_exchange_n(word, 1, __ATOMIC_ACQUIRE)) sched_yield(); }
+/* None is held for as long as a call of the system takes, so it spins first. */
+static void lock(int *word) {
+    for (int turns = 0; __atomic_exchange_n(word, 1, __ATOMIC_ACQUIRE);)
+        while (__atomic_load_n(word, __ATOMIC_RELAXED)) if (++turns > SPINS) sched_yield();
+}
 static void unlock(int *word) { __atomic_store_n(word, 0, __ATOMIC_RELEASE); }
 static int is_over(const Races *races) { return __atomic_load_n(&races->is_over, __ATOMIC_RELAXED); }
 static int give_up(Races *races) { races->out_of_memory = races->is_over = 1; return 0; }
@@ -125,7 +129,8 @@ static int is_marked(const Watcher *W, u32 node) { return node < W->mark_room &&
 
 static void acquire(Watcher *W, u32 node) {
     if (!node || is_marked(W, node) || !grow(W->races, &W->marks, &W->mark_room, node + 1, sizeof(u32))) return;
-    W->marks[node] = W->program + 1;
+    Node parents = W->races->nodes[node];  /* under a lock, most questions are about these */
+    W->marks[node] = W->marks[parents.left] = W->marks[parents.right] = W->program + 1;
     W->unswept = MAX(W->unswept, node + 1);
     W->known = join(W->races, W->known, node);
 }
@@ -490,7 +495,7 @@ void kl_begin_atomic(Program *P, Access access, i64 address) {
     if (passes_signals(P, access, address)) lock(&P->watcher->races->order_lock);
 }
 
-static void pass_signal(Watcher *W, i64 address, int order) {
+static void pass_signal(Watcher *W, i64 address, int order, int is_scalar) {
     Races *races = W->races;
     u32 released = races->releases ? slot_of(races->releases, races->release_room, address)->node : 0;
     if (order & ACQUIRES) acquire(W, released);
@@ -499,6 +504,7 @@ static void pass_signal(Watcher *W, i64 address, int order) {
         W->known = join(races, W->known, W->segment), W->segment = 0;
         release->node = is_marked(W, released) ? W->known : join(races, released, W->known);
     }
+    if (is_scalar && !W->segment) W->segment = new_node(races, 0, 0);  /* it spares the next access this lock */
     unlock(&races->order_lock);
 }
 
@@ -508,7 +514,7 @@ void kl_end_atomic(Program *P, Access access, i64 address, int order, int has_ch
     u32 segment = W->segment;
     if (P->marks && has_changed) mark(P->marks, address, access.size, 1, 1);
     int is_signal = passes_signals(P, access, address) != 0;
-    if (is_signal) pass_signal(W, address, has_changed ? order : order & ACQUIRES);
+    if (is_signal) pass_signal(W, address, has_changed ? order : order & ACQUIRES, access.length == 1);
     if (is_signal && is_watched(P, access)) unlock(&W->races->turn_lock);
     const Shadow *shadow = shadow_with_updates(P, access, address);
     if (!shadow) return;
