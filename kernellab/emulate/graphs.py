@@ -79,7 +79,7 @@ class Capture(EagerMode):
 
     def replay(self, observer: Observer | None) -> None:
         if observer and observer.is_checking:
-            observer.note(self._races[:1])
+            observer.note(self._races)
         with torch.inference_mode(), torch.autocast("cpu", enabled=False), streams.replaying():
             for run, made, _ in self._steps:
                 again = tree_leaves(run()) if made else run()

@@ -89,7 +89,7 @@ class Order:
 
     def clock(self, stream: int) -> Clock:
         """What is done before the stream's next work."""
-        implied = blocking if stream == DEFAULT else blocking & {stream} and {DEFAULT}
+        implied = {DEFAULT} if stream in blocking else blocking if stream == DEFAULT else set()
         return _joined(*(self._known.get(each, {}) for each in {stream, HOST, *implied}))
 
     def wait(self, stream: int, clock: Clock) -> None:
@@ -235,6 +235,9 @@ def work(
 @contextmanager
 def launch(name: str, ranges: Iterable[tuple[int, int]], stream: int | None, may_wait: bool) -> Iterator[int]:
     """Of a kernel that can reach these addresses. It gives that of the marks to fill in, or 0."""
+    if not _orders:  # as while it is timed
+        yield 0
+        return
     reached = footprints.holding(ranges) if is_following() else []
     with work(f"the kernel {name}", reached, stream, may_wait) as working:
         marks = footprints.Marks(reached)

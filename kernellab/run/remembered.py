@@ -5,7 +5,7 @@ is with an honest `table + offset` while the offset is 0. So the inputs are then
 """
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -57,26 +57,30 @@ def _look(check: CorrectnessCheck) -> _Look:
     ours = storages_of([got, judge.answer.expected, check.rounds.values, check.prepare(check.kernel).tensors()])
     verdict = replace(verdict, got=got)
 
-    def only_copies(kept: torch.Tensor, name: str) -> bool:
-        with suppress(Exception), _swapped(kept, got[name].dtype) as swap:  # a swapped table of indices may raise
-            after = check.call().judged(judge).got[name]
-            return same_bits(after, swap(got[name])) and not same_bits(after, got[name])
-        return False
+    def of_kernel() -> Mapping[str, torch.Tensor]:
+        return check.call().judged(judge).got
+
+    def of_reference() -> Mapping[str, torch.Tensor]:
+        return check.judge().answer.expected
 
     for name, output in got.items():
         kept = list(_holding(output, ours))
-        if any(only_copies(each, name) for each in kept) and not _reference_copies(check, kept, name, judge):
+        if not _copies(of_kernel, name, output, kept):
+            continue
+        # If the reference does so too, the problem is to look values up.
+        if not _copies(of_reference, name, judge.answer.expected[name].clone(), kept):
             return _Look(judge, verdict, name)
     return _Look(judge, verdict, None)
 
 
-def _reference_copies(check: CorrectnessCheck, kept: list[torch.Tensor], name: str, judge: Judge) -> bool:
-    """Then the problem is to look values up."""
-    expected = judge.answer.expected[name].clone()
+def _copies(
+    run: Callable[[], Mapping[str, torch.Tensor]], name: str, before: torch.Tensor, kept: list[torch.Tensor]
+) -> bool:
+    """Whether its output is merely taken from one of these."""
     for tensor in kept:
-        with suppress(Exception), _swapped(tensor, expected.dtype) as swap:
-            after = check.judge().answer.expected[name]
-            if same_bits(after, swap(expected)) and not same_bits(after, expected):
+        with suppress(Exception), _swapped(tensor, before.dtype) as swap:  # a swapped table of indices may raise
+            after = run()[name]
+            if same_bits(after, swap(before)) and not same_bits(after, before):
                 return True
     return False
 

@@ -413,7 +413,7 @@ class Library:
     ) -> None:
         if not width * height or self._skips(to, to_pitch * (height - 1) + width):
             return
-        is_within_device = self._holding(to) and self._holding(source) and min(to, source) > ADDRESS_MASK
+        is_within_device = min(to, source) > ADDRESS_MASK
         to = self._checked(to, to_pitch * (height - 1) + width, c_int(kind).value in _TO_DEVICE)
         source = self._checked(source, pitch * (height - 1) + width, c_int(kind).value in _FROM_DEVICE)
         with self._working("a copy", width, height, (to, to_pitch), (source, pitch)):
