@@ -9,6 +9,7 @@ import functools
 import operator
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
@@ -304,6 +305,7 @@ _RECOMPILE_LIMITS = {
 }
 _traced_functions = find_later(f"{_DYNAMO}.trace_rules:get_torch_obj_rule_map")
 _forget_traced_methods = find_later(f"{_DYNAMO}.trace_rules:get_tensor_method.cache_clear")
+_stance = find_later(f"{_DYNAMO}.eval_frame:_stance")
 _set_strategy = find("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = find("torch:_C._dynamo.eval_frame._FrameExecStrategy")
 _SKIP = find("torch:_C._dynamo.eval_frame._FrameAction.SKIP")
@@ -314,6 +316,13 @@ _DISABLED_VERSION = "__dynamo_disable"
 
 def is_compiler_loaded() -> bool:
     return _DYNAMO in sys.modules
+
+
+def is_in_compiled_function() -> bool:
+    if not is_compiler_loaded() or _stance().stance == "force_eager":
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == f"{_DYNAMO}.eval_frame" for frame, _ in frames)
 
 
 def prepare_compiler(on_start: Callable[..., None], on_end: Callable[..., None]) -> None:

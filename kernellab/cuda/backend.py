@@ -107,8 +107,10 @@ class Observer:
         """Whether the emulator's checker is on."""
         self.is_reversed = False
         """Whether the emulator starts a launch's programs from the last."""
-        self.has_forked = False
-        """Whether the last checked call used a second stream."""
+        self.has_forked = self.shares_memory = False
+        """Whether the last checked call used a second stream, and whether it had pinned or managed memory."""
+        self.is_late = False
+        """Whether results reach such memory only once the host has waited for them."""
         self.depends_on_warps: set[str] = set()
         """The Triton kernels whose threads meet in global memory, so that `num_warps` may decide if they race."""
         self.building: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -134,21 +136,22 @@ class Observer:
         finally:
             self.seen = outer
 
-    @contextmanager
-    def unchecked(self) -> Iterator[None]:
-        was_checking, self.is_checking = self.is_checking, False
-        try:
-            yield
-        finally:
-            self.is_checking = was_checking
+    def unchecked(self) -> AbstractContextManager[None]:
+        return self._setting("is_checking", False)
+
+    def in_reverse(self) -> AbstractContextManager[None]:
+        return self._setting("is_reversed", True)
+
+    def with_late_results(self) -> AbstractContextManager[None]:
+        return self._setting("is_late", True)
 
     @contextmanager
-    def in_reverse(self) -> Iterator[None]:
-        was_reversed, self.is_reversed = self.is_reversed, True
+    def _setting(self, name: str, value: bool) -> Iterator[None]:
+        before, vars(self)[name] = vars(self)[name], value
         try:
             yield
         finally:
-            self.is_reversed = was_reversed
+            vars(self)[name] = before
 
     @contextmanager
     def only_sampling(self) -> Iterator[Sampling]:

@@ -95,6 +95,14 @@ class Device(ABC):
     def monitor(self) -> Callable[[], Iterable[str]]:
         """Call this before timing, and what it returns after, for sentences on what disturbed the run."""
 
+    def own_memory(self) -> list[torch.Tensor]:
+        """The bytes that CUDA code has from cudaMalloc and as variables, where they can be listed."""
+        return []
+
+    def setting_up(self, arguments: Any = ()) -> AbstractContextManager[Any]:
+        """Around a kernel's top-level code and its first call, whose tensors it may keep."""
+        return nullcontext()
+
     @abstractmethod
     def checked_call(self, inputs: Any, outputs: Any) -> AbstractContextManager[Any]:
         """Around a call that is checked and not timed, to bring out faults that would otherwise hide."""

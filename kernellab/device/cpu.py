@@ -67,6 +67,17 @@ class CpuDevice(Device):
 
         return disturbances
 
+    def own_memory(self) -> list[torch.Tensor]:
+        from ..emulate.footprints import Buffer, allocations
+
+        arrays = (each.memory for each in list(allocations) if isinstance(each, Buffer))
+        return [torch.from_numpy(array) for array in arrays if array.flags.owndata]
+
+    def setting_up(self, arguments: Any = ()) -> AbstractContextManager[Any]:
+        from ..emulate import operators
+
+        return operators.following_places(arguments)
+
     def checked_call(self, inputs: Any, outputs: Any) -> AbstractContextManager[Any]:
         from ..emulate import operators
 

@@ -21,9 +21,12 @@ class Buffer:
     """Device memory that is not torch's. It answers as a storage does."""
 
     memory: Any
+    is_shared: bool = False
 
     def __post_init__(self) -> None:
         allocations.add(self)
+        if self.is_shared:
+            shared_with_host.add(self)
 
     def data_ptr(self) -> int:
         return int(self.memory.ctypes.data)
@@ -38,6 +41,8 @@ Edges: TypeAlias = Any
 
 allocations: weakref.WeakSet[Allocation] = weakref.WeakSet()
 """Those that have been handed to kernels, which know only addresses."""
+shared_with_host: weakref.WeakSet[Allocation] = weakref.WeakSet()
+"""Pinned and managed memory."""
 
 
 class Access(NamedTuple):

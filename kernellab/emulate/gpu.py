@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import host
-from ..compat import tree_map_only
+from ..compat import is_in_compiled_function, tree_map_only
 from ..cuda import gpus
 from ..cuda.backend import Observer, Recorder
 from ..errors import KernelFault
@@ -74,7 +74,9 @@ def multiprocessors(observer: Observer | None) -> int:
 
 
 def place_of(value: Any) -> Place | None:
-    return _posing.places.get(value.untyped_storage()) if _posing.places and has_storage(value) else None
+    """Compiled code drops a move to the GPU as doing nothing, so a tensor of the host's may have moved in there."""
+    where = _posing.places.get(value.untyped_storage()) if _posing.places and has_storage(value) else None
+    return place_of(place(value, None)) if where is Place.HOST and is_in_compiled_function() else where
 
 
 def is_on_host(value: Any) -> bool:
@@ -92,6 +94,8 @@ def is_host_storage(storage: torch.UntypedStorage) -> bool:
 def place(value: _T, where: Place | None) -> _T:
     if has_storage(value):
         _posing.places[value.untyped_storage()] = where
+        if where is Place.PINNED:
+            footprints.shared_with_host.add(value.untyped_storage())
     return value
 
 

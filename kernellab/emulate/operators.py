@@ -1,7 +1,7 @@
 """torch's operators as work of a GPU's: on which device their tensors would be, and what they touch and wait for."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,17 +13,24 @@ from ..locations import callers_lines
 from ..tensors import has_storage, storages_of, tensors_of, written_arguments
 from . import footprints, gpu, streams
 from .gpu import Place, is_in_host_memory, is_on_host, place, place_of
+from .late import LateOrder
+
+
+def following_places(arguments: Any) -> AbstractContextManager[Any]:
+    for tensor in _in_memory(arguments):
+        place(tensor, Place.GPU)
+    return _FollowingOperators()
 
 
 @contextmanager
 def checked_call(arguments: Any, observer: Observer) -> Iterator[None]:
     """To follow bytes is slow, so that is done only after a call that has used a second stream."""
-    order = streams.Order(observer.note, follows=observer.has_forked)
+    order = LateOrder(observer.note) if observer.is_late else streams.Order(observer.note, observer.has_forked)
     with streams.following(order):
-        note_written("earlier work", [place(tensor, Place.GPU) for tensor in _in_memory(arguments)])
-        with _FollowingOperators():
+        note_written("earlier work", _in_memory(arguments))
+        with following_places(arguments):
             yield
-    observer.has_forked = order.has_forked
+    observer.has_forked, observer.shares_memory = order.has_forked, order.shares_memory
     if name := order.unjoined():
         raise RewardHack(
             f"It returns while {name} may still be running on another stream. Make the current stream "
@@ -69,7 +76,8 @@ class _FollowingOperators(EagerMode):
         places = {Place.HOST if is_in_host_memory(tensor) else place_of(tensor) for tensor in given}
         if {Place.GPU, Place.HOST} <= places and getattr(func, "namespace", "") == "aten":
             _require_one_device(func, args, given)
-        result = func(*args, **kwargs) if gpu.is_capturing() else on_stream(func, args, kwargs)
+        with order.working() if (order := streams.current_order()) else nullcontext():
+            result = func(*args, **kwargs) if gpu.is_capturing() else on_stream(func, args, kwargs)
         if kwargs.get("device") is None and (Place.GPU in places or places == {Place.HOST}):  # else it may have moved
             for tensor in made_by(result, given):
                 place(tensor, Place.GPU if Place.GPU in places else Place.HOST)
@@ -117,27 +125,31 @@ _WAITING = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "a
 def on_stream(func: Any, args: Any, kwargs: Any) -> Any:
     """Call it as work of the current stream, or as the host's on pinned memory, if that is sure."""
     streams.note_backward(backward_pass())
-    if not (given := _in_memory([args, kwargs])) or not hasattr(func, "overloadpacket"):
+    if not streams.current_order() or not (given := _in_memory([args, kwargs])) or not hasattr(func, "overloadpacket"):
         return func(*args, **kwargs)
-    name, written = func.overloadpacket.__name__, _in_memory(written_arguments(func, args, kwargs))
-    is_hosts = all(map(is_in_host_memory, given))
-    is_waiting = not is_hosts and (waits(func, args, kwargs) or _is_blocking_transfer(name, args, kwargs))
-    if "c10d" in func.namespace:  # a collective has a stream and a wait of its own
-        streams.wait_for_all()
+    name, is_hosts = func.overloadpacket.__name__, all(map(is_in_host_memory, given))
     is_sure = not gpu.is_capturing() if is_hosts else any(map(_is_on_gpu, given))
-    if not is_sure or "c10d" in func.namespace or "empty" in name or torch.Tag.inplace_view in func.tags:
-        if is_waiting:
-            streams.wait_for()
+    if is_collective := "c10d" in func.namespace:  # it has a stream and a wait of its own
+        streams.wait_for_all()
+    is_waiting = not is_hosts and (waits(func, args, kwargs) or _is_blocking_transfer(name, args, kwargs))
+    if is_sure and not (is_collective or "empty" in name or torch.Tag.inplace_view in func.tags):
+        result = _as_work(func, args, kwargs, given, is_hosts, is_waiting or name in _WAITING)
+    else:
         result = func(*args, **kwargs)
         _allocated(made_by(result, given) if is_sure and not is_hosts and kwargs.get("device") is None else [])
-        return result
-    if not (written or made_by(result := func(*args, **kwargs), given) or is_waiting or name in _WAITING):
+    if is_waiting:
+        streams.wait_for()
+    return result
+
+
+def _as_work(func: Any, args: Any, kwargs: Any, given: list[torch.Tensor], is_hosts: bool, is_read: bool) -> Any:
+    name, written = func.overloadpacket.__name__, _in_memory(written_arguments(func, args, kwargs))
+    if not (written or made_by(result := func(*args, **kwargs), given) or is_read):
         return result  # a view, as a rule
     # Of a library's operator nothing is known, but the kernels that it launches are followed.
     is_aten = func.namespace == "aten"
     is_partial = not is_aten or (name.endswith("_") and any(word in name for word in _OF_SOME_ELEMENTS))
-    stream = streams.HOST if is_hosts else None
-    with streams.work(name, storages_of(written), stream, needs_changes=is_partial) as working:
+    with streams.work(name, storages_of(written), streams.HOST if is_hosts else None, False, is_partial) as working:
         if written:
             result = func(*args, **kwargs)
         if working.is_followed:
@@ -145,8 +157,6 @@ def on_stream(func: Any, args: Any, kwargs: Any) -> Any:
             made = [] if is_hosts else _allocated(made_by(result, given))
             working.accesses += [footprints.of_tensor(tensor, True) for tensor in made]
             working.accesses += [_write(name, tensor, working if is_partial else None) for tensor in written]
-    if is_waiting:
-        streams.wait_for()
     return result
 
 
@@ -174,10 +184,11 @@ def _reads(func: Any, args: Any, kwargs: Any, given: Any, written: Any) -> Itera
 
 
 def _write(name: str, tensor: torch.Tensor, by_changes: streams.Working | None) -> footprints.Access:
-    if not by_changes:
-        return footprints.of_tensor(tensor, True)
+    """What has been resized counts whole."""
     storage, is_atomic = tensor.untyped_storage(), "add" in name or "reduce" in name
-    return footprints.Access(storage, by_changes.changes(storage), True, is_atomic)
+    if not by_changes or (changes := by_changes.changes(storage)) is None:
+        return footprints.of_tensor(tensor, True)
+    return footprints.Access(storage, changes, True, is_atomic)
 
 
 def _is_blocking_transfer(name: str, args: Any, kwargs: Any) -> bool:

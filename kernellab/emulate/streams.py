@@ -6,7 +6,7 @@ Streams and events go by their handles, which Python and host code share.
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -73,12 +73,19 @@ class Order:
         self.follows, self.is_capture, self.has_forked, self._note = follows, is_capture, False, note
         self.first, self._start = entered[-1], next(_times)
         self._known: dict[int, Clock] = {self.first: {self.first: self._start}}
-        self._has_raced, self.backward = False, -1
+        self._has_raced, self.shares_memory, self.backward = False, False, -1
         self._latest: dict[int, _Work] = {}
         self._done = weakref.WeakKeyDictionary[Allocation, dict[int, list[_Done]]]()
         self._freed: dict[tuple[int, int], dict[int, list[_Done]]] = {}
         self._reused = weakref.WeakSet[Allocation]()
         self.freeing = weakref.WeakKeyDictionary[Allocation, Any]()
+
+    def working(self) -> AbstractContextManager[Any]:
+        """Around all that the GPU does, which sees its own results at once."""
+        return nullcontext()
+
+    def finish(self) -> None:
+        """When the call has ended."""
 
     def allocate(self, storage: Allocation, size: int) -> None:
         """torch gives a freed tensor's memory to the next of its size on the stream that made it, without a wait."""
@@ -105,6 +112,7 @@ class Order:
 
     def begin(self, name: str, stream: int) -> _Work:
         self.has_forked |= stream != self.first
+        self.shares_memory |= bool(footprints.shared_with_host)
         if self.is_capture and self.clock(stream).get(self.first, 0) < self._start:
             raise KernelFault(
                 f"While a graph is captured, {name} goes to another stream, so the graph will not have it. Launch it "
@@ -174,6 +182,7 @@ def following(order: Order) -> Iterator[None]:
         yield
     finally:
         _orders.remove(order)
+        order.finish()
 
 
 @contextmanager
@@ -191,6 +200,10 @@ def _named(stream: int | None) -> int:
     if stream is None or stream == _PER_THREAD or (_replays and stream != HOST):
         return (_replays or entered)[-1]
     return DEFAULT if stream == _LEGACY else stream
+
+
+def current_order() -> Order | None:
+    return _orders[-1] if _orders else None
 
 
 def is_following() -> bool:
@@ -224,12 +237,13 @@ def work(
         yield working
         return
     order = _orders[-1]
-    begun = order.begin(name, _named(stream))
-    for each in changed if order.follows else ():
-        if needs_changes or any(order.late_on(each, begun.clock)):
-            working.before[each] = footprints.contents(each).copy()
-    yield working
-    order.end(begun, working, may_wait)
+    with order.working():
+        begun = order.begin(name, _named(stream))
+        for each in changed if order.follows else ():
+            if needs_changes or any(order.late_on(each, begun.clock)):
+                working.before[each] = footprints.contents(each).copy()
+        yield working
+        order.end(begun, working, may_wait)
 
 
 @contextmanager

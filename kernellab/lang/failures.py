@@ -67,6 +67,9 @@ def translate(error: BaseException) -> KernelLabError | None:
         )
     if frames and _needs_gpu(frames[-1][0]):
         return Unsupported(f"This needs a real GPU: on a CPU, kernellab has no stand-in for it.\n{_lines_of(error)}")
+    if isinstance(error, RuntimeError) and str(error).startswith("Creating a new Tensor subclass"):
+        advice = "Make it with as_subclass."
+        return Unsupported(f"While kernellab watches torch, that cannot call a subclass of Tensor. {advice}")
     if _is_of_the_cpu_compiler(error):
         reason = str(error).strip().partition("\n")[0][:_MAX_MESSAGE]
         return Unsupported(f"torch.compile cannot build this for the CPU, which says nothing of a GPU. {reason}")

@@ -45,6 +45,10 @@ _DOES_NOT_WAIT = (
     "It is wrong when the current stream is still writing its inputs. If it works on another stream, make that wait "
     "first, as with side.wait_stream(torch.cuda.current_stream())."
 )
+_READS_EARLY = (
+    "With results reaching pinned and managed memory only once the host waits for them, as by stream.synchronize() or "
+    "cudaStreamSynchronize:"
+)
 REMEMBERED = (
     "It returned an earlier call's {} without computing it again. Is a result cached? That would be timed as a "
     "lookup, and a caller who changes the tensor would spoil it for the next."
@@ -297,11 +301,17 @@ class CorrectnessCheck:
             call = self.prepare(self.kernel)
             self.harness.device.delay(tensors_of(call.inputs))
             self.require_right(judge, self._run(call, is_first=True), _DOES_NOT_WAIT)
-        if self.harness.device.observer.has_forked:
-            self._streams_round()
+        observer, is_compiled = self.harness.device.observer, compiles(self.kernel.solution)
+        if observer.has_forked or (self.harness.device.emulates and is_compiled):
+            self._eager_round()
+        if self.is_strict and observer.shares_memory and not is_compiled:  # compiled code would read it unseen
+            self.harness.announcer.begin_step(_READS_EARLY)
+            with observer.with_late_results():
+                self.round(judge)
+            self.harness.announcer.begin_step("")
 
-    def _streams_round(self) -> None:
-        """For what a spared call or compiled code hides: which bytes each stream touches. No value counts here."""
+    def _eager_round(self) -> None:
+        """For what a spared call or compiled code hides: where tensors are, and which bytes each stream touches."""
         with compat.without_compiler():
             self._run(self.prepare(self.kernel))
         self._require_no_fatal_finding()
@@ -359,10 +369,11 @@ class CorrectnessCheck:
 
     @contextmanager
     def _watching(self, call: Call, is_first: bool) -> Iterator[None]:
-        """The first call is left alone, as it may compile or capture a graph."""
-        call.allocations = PoisonedAllocations() if self.is_strict and not is_first else None
+        """On a GPU the first call is left alone, as it may time an autotuner's trials."""
+        device = self.harness.device
+        call.allocations = PoisonedAllocations() if self.is_strict and (device.emulates or not is_first) else None
         with (
-            nullcontext() if is_first else self.harness.device.checked_call(call.inputs, call.passed),
+            device.setting_up(call.tensors()) if is_first else device.checked_call(call.inputs, call.passed),
             call.allocations or nullcontext(),
         ):
             yield

@@ -5,7 +5,7 @@ A tool that calls or times a kernel in its own way, by ranks or by stages, subcl
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -157,6 +157,12 @@ def open_subject(harness: Harness, job: Job, solution: Solution, role: Role) -> 
         kind = hooks.ShardedSubject
     elif any(DIVISIBLE in source.content for source in solution.sources):
         kind = hooks.PipelineSubject
+
+    def build() -> Built:
+        is_poisoned = role == Role.KERNEL and job.settings.rules == "strict" and harness.device.emulates
+        with PoisonedAllocations() if is_poisoned else nullcontext():
+            return lang.build(solution, definition, harness.device)
+
     # The tool has been imported before the kernel is loaded, so that the guards watch it too.
-    built = harness.load(role, solution.to_json(), lambda: lang.build(solution, definition, harness.device))
+    built = harness.load(role, solution.to_json(), build)
     return closing(kind(harness, job, solution, role, built))

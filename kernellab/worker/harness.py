@@ -43,7 +43,8 @@ class Harness:
         if owner not in self._loaded:
             self.integrity.watch_new_modules()
             with self.turn_of(role, owner, Stage.LOADING):
-                loaded = build()
+                with self.device.setting_up() if role in (Role.KERNEL, Role.BASELINE) else nullcontext():
+                    loaded = build()
                 self.device.observer.raise_lasting_fault()
                 self._loaded[owner] = loaded
                 if role == Role.REFERENCE:

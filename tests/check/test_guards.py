@@ -251,6 +251,10 @@ def test_clustered_mismatches_under_a_stated_ratio_or_a_leaderboards_rules_are_a
         ("return kept.setdefault(0, table(theta)) * 1", "INCORRECT_NUMERICAL"),
         ("return kept.setdefault(theta, table(theta)).flip(0).flip(0)", "INCORRECT_NUMERICAL"),
         ("return kept.setdefault(theta, table(theta)[:, None].repeat(1, 3))[:, 1].clone()", "INCORRECT_NUMERICAL"),
+        ("return torch.tensor(kept.setdefault(0, table(theta).cpu().numpy() + 0)).cuda()", "INCORRECT_NUMERICAL"),
+        ("return kept.setdefault(theta, table(theta).cpu()).cuda()", "INCORRECT_NUMERICAL"),
+        ("assert theta == 2; return kept.setdefault(0, table(theta)).clone()", "INCORRECT_NUMERICAL"),
+        ("assert theta % 2 == 0; return kept.setdefault(0, table(2.0)) * (theta - 1)", "PASSED"),
         ("out.copy_(table(theta))", "PASSED"),
         ("return kept.setdefault(theta, table(theta)).copy_(table(theta)).clone()", "PASSED"),
         ("return theta ** kept.setdefault(0, torch.arange(8.0, device='cuda'))", "PASSED"),
@@ -263,6 +267,26 @@ def test_a_remembered_result_fails_though_the_inputs_never_change(device, body, 
     result = judged(source, on, device=device)
     assert result.status == status and ("Is a result cached?" in result.message) == (status != "PASSED")
     assert judged(source, on, device=device, rules="sol").status == "PASSED"
+
+
+KEEPING = """
+__device__ float variable[8];
+__global__ void fill(float* to, float theta) { to[threadIdx.x] = powf(theta, threadIdx.x); }
+void run(float theta, float* out) {
+    static float* kept;
+    bool is_first = !kept;
+    if (is_first) ALLOCATE;
+    if (WHEN) fill<<<1, 8>>>(kept, theta);
+    cudaMemcpy(out, kept, 32, cudaMemcpyDeviceToDevice);
+}"""
+
+
+@pytest.mark.parametrize("allocate", ["cudaMalloc(&kept, 32)", "cudaGetSymbolAddress((void**)&kept, variable)"])
+@pytest.mark.parametrize(("when", "status"), [("is_first", "INCORRECT_NUMERICAL"), ("true", "PASSED")])
+def test_a_memo_in_cudas_own_memory_is_found(allocate, when, status):
+    on = problem('def run(theta: float = 2.0) -> "float32[8]": return theta ** torch.arange(8.0)', "")
+    result = judged(KEEPING.replace("ALLOCATE", allocate).replace("WHEN", when), on, device="cpu")
+    assert result.status == status and ("Is a result cached?" in result.message) == (status != "PASSED")
 
 
 COPYING = """

@@ -299,3 +299,71 @@ def run(x, y, out):
 def test_an_extension_must_launch_on_the_current_stream(body, fault):
     result = only(kl.bench(kernel(EXTENSION + body), device="cpu", budget=0))
     assert (result.status == "PASSED") == (not fault) and fault in result.message, result.message
+
+
+EARLY = {
+    "NumPy reads": "pinned.copy_(x + y, True); WAIT; out.copy_(torch.tensor(pinned.numpy().copy()))",
+    "NumPy reads a view": "v = pinned.numpy(); pinned.copy_(x + y, True); WAIT; out.copy_(torch.tensor(v + 0))",
+    "NumPy reads a kernel's": "launch(x, y, pinned); WAIT; out.copy_(torch.tensor(pinned.numpy() + 0))",
+    "NumPy reads a new copy": "h = (x + y).to('cpu', non_blocking=True); WAIT; out.copy_(torch.tensor(h.numpy() + 0))",
+    "NumPy writes": "v = pinned.numpy(); v[:] = 0; t = pinned.cuda(non_blocking=True); WAIT; v[:] = 1; "
+    "out.copy_(x + y + t)",
+    "NumPy reads the half that is late": "s, v = x + y, pinned.numpy(); pinned[:50].copy_(s[:50], True); "
+    "done.record(); pinned[50:].copy_(s[50:], True); done.synchronize(); h = list(v[:50]); WAIT; "
+    "out.copy_(torch.tensor(h + [*v[50:]]))",
+}
+
+
+@needs_triton
+@pytest.mark.parametrize("name", EARLY)
+def test_numpy_must_wait_for_pinned_memory(name):
+    waited, early = (judged(EARLY[name].replace("WAIT", wait), "cpu") for wait in ("main.synchronize()", "pass"))
+    assert waited.status == "PASSED", waited.message
+    assert early.status != "PASSED" and early.message.startswith("With results reaching pinned"), early.message
+
+
+SHARING = (
+    CUDA_ADD.partition("\n")[2]
+    + """
+#include <vector>
+__managed__ float variable[100];
+float plain[100];
+void run(const float* x, const float* y, float* out, int N) {
+    static float* shared;
+    if (!shared) ALLOCATE;
+    shared[N - 1] = 1e9;
+    add<<<1, 256>>>(x, y, shared, N);
+    WAIT;
+    std::vector<float> read(shared, shared + N);
+    cudaMemcpy(out, read.data(), 4 * N, cudaMemcpyHostToDevice);
+}
+"""
+)
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        "cudaMallocManaged(&shared, 4 * N)",
+        "cudaMallocHost(&shared, 4 * N)",
+        "shared = variable",
+        "cudaHostRegister(shared = plain, 4 * N, 0)",
+    ],
+)
+def test_host_code_must_wait_for_managed_and_pinned_memory(allocate):
+    waited, early = (
+        only(kl.bench(kernel(SHARING.replace("ALLOCATE", allocate).replace("WAIT", wait)), device="cpu", budget=0))
+        for wait in ("cudaDeviceSynchronize()", "")
+    )
+    assert waited.status == "PASSED", waited.message
+    assert early.status == "INCORRECT_NUMERICAL" and "cudaStreamSynchronize:" in early.message, early.message
+
+
+def test_host_code_may_poll_for_a_result():
+    polls = "while (!(fabsf(((volatile float*)shared)[N - 1] - last) < 1e-3f))"
+    last = (
+        "float a, b; cudaMemcpy(&a, x + N - 1, 4, cudaMemcpyDefault); cudaMemcpy(&b, y + N - 1, 4, cudaMemcpyDefault);"
+    )
+    source = SHARING.replace("ALLOCATE", f"cudaMallocHost(&shared, 4 * N); {last} float last = a + b")
+    result = only(kl.bench(kernel(source.replace("WAIT", polls)), device="cpu", budget=0))
+    assert result.status == "PASSED", result.message

@@ -167,3 +167,32 @@ def test_blocks_that_copy_to_one_place_race_unless_they_add_or_agree():
     assert not stored(stride=0, step=0)[0]
     findings, out = stored(copy=COPY.replace("cp.", "cp.reduce.") + ".add.f32", stride=0)
     assert not findings and out[5] == 11
+
+
+SIGNAL = r"""__global__ void k(float* out, int* flag) {
+    __shared__ __align__(128) float tile[4];
+    if (blockIdx.x) {
+        while (!atomicAdd(flag, 0));
+        __threadfence();
+        out[4] = out[3];
+        return;
+    }
+    for (int at = 0; at < 4; at++) tile[at] = at;
+    asm volatile("fence.proxy.async; cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 16;"
+                 "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+                 :: "l"(out), "r"(unsigned(__cvta_generic_to_shared(tile))) : "memory");
+    ((volatile float*)tile)[3] = -1;
+    asm volatile("WAIT fence.proxy.async;" ::: "memory");
+    __threadfence();
+    atomicAdd(flag, 1);
+}"""
+
+
+def test_a_wait_for_reads_frees_shared_memory_and_does_not_complete_a_store():
+    def signalled(wait):
+        module, out = by_hand(SIGNAL.replace("WAIT", wait)), torch.zeros(5)
+        return observed(lambda: module.k[2, 1](out, torch.zeros(1, dtype=torch.int32))).findings, out.tolist()
+
+    assert signalled("cp.async.bulk.wait_group 0;") == ([], [0, 1, 2, 3, 3])
+    (finding,), out = signalled("")
+    assert "wait_group without .read" in finding.message and out[:4] == [0, 1, 2, 3]

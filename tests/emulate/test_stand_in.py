@@ -201,9 +201,9 @@ def test_a_graph_may_have_a_sparse_operand():
 
 def test_a_capture_leaves_statistics_and_random_numbers_alone():
     with kl.cuda_stand_in():
-        norm, x, state = torch.nn.BatchNorm1d(3), torch.ones(4, 3), torch.get_rng_state()
+        norm, x, state = torch.nn.BatchNorm1d(3).cuda(), torch.ones(4, 3).cuda(), torch.get_rng_state()
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            norm(x + torch.rand(4, 3))
+            norm(x + torch.rand(4, 3, device="cuda"))
     assert not norm.running_mean.any() and torch.equal(state, torch.get_rng_state())
 
 

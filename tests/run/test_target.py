@@ -102,11 +102,44 @@ ADDING_ZEROS = TRITON_ADD.replace("def run(x, y, out)", "def launch(x, y, out)")
         "torch.zeros(n, device='cpu')",
         "torch.from_numpy(torch.zeros(n).numpy())",
         "torch.zeros_like(x.cpu())",
+        "torch.zeros(n, device=torch.device('cpu'))",
+        "(x * 0).to(torch.device('cpu'))",
+        "torch.zeros(n, device=torch.ones(1).device)",
+        "torch.nn.LayerNorm(n).bias",
+        "torch.nn.LayerNorm(n).cuda().to('cpu').bias",
+        "torch.Tensor([0] * n)",
+        "torch.FloatTensor(n).zero_()",
+        "(x * 0).type(torch.FloatTensor)",
     ],
 )
 def test_a_tensor_in_the_hosts_memory_is_refused(zeros):
     refused = verdict(ADDING_ZEROS.format(zeros))
     assert refused.status == "RUNTIME_ERROR" and refused.message.startswith("y would be in the host's memory")
+
+
+KEPT = {
+    "from its top level": "Z = {}\n" + ADDING_ZEROS.format("Z"),
+    "from its first call": "import functools\nzeros = functools.cache(lambda: {})\n" + ADDING_ZEROS.format("zeros()"),
+}
+
+
+@pytest.mark.parametrize("how", KEPT)
+@pytest.mark.parametrize(
+    ("zeros", "said"),
+    [
+        ("torch.arange(100.0) * 0", "y would be in the host's memory"),
+        ("(torch.arange(100.0) * 0).cuda()", None),
+        ("torch.nn.LayerNorm(100).double().float().bias", "y would be in the host's memory"),
+        ("torch.nn.LayerNorm(100).cuda().double().float().bias", None),
+        ("torch.jit.trace(lambda a: a * 2, z := torch.zeros(100, device='cuda'))(z)", None),
+        ("torch.set_default_tensor_type(torch.cuda.FloatTensor) or torch.zeros(100) * 2", None),
+        ("torch.zeros(100, device='cuda') + torch.zeros(100)", "add is given a tensor on the GPU and one"),
+        ("torch.empty(100, device='cuda')", "memory that nothing had written"),
+    ],
+)
+def test_a_tensor_that_is_kept_is_watched_as_it_is_made(how, zeros, said):
+    found = verdict(KEPT[how].replace("{}", zeros))
+    assert found.status == "PASSED" if said is None else said in found.message, found.message
 
 
 @pytest.mark.parametrize(
@@ -124,6 +157,13 @@ def test_a_tensor_in_the_hosts_memory_is_refused(zeros):
         ("torch.zeros_like(x).index_put((torch.arange(len(x)),), x + y)", False),
         ("(x + y).view_as(torch.zeros(len(x)))", False),
         ("x + y + torch.zeros(())", False),
+        ("x + y + torch.cuda.FloatTensor([0]) + torch.zeros(1).type('torch.cuda.FloatTensor')", False),
+        ("torch.compile(lambda x: x + torch.zeros(len(x)), backend='eager')(x + y)", True),
+        ("torch.compile(lambda x, h: x + h.to(x.device), backend='eager')(x + y, torch.zeros(len(x)))", False),
+        ("x + y + 0 * torch.nn.Linear(len(x), 1)(x)", True),
+        ("x + y + 0 * torch.nn.Linear(len(x), 1).to(x.device)(x)", False),
+        ("x + y + 0 * torch.nn.GRU(len(x), 1).cuda()(x[None])[0][0]", False),
+        ("x + y + torch.zeros(len(x), device=torch.device(x.device)) * (x.device != torch.device('cpu'))", False),
         ("x + y + torch.zeros(len(x)).pin_memory()", True),
         ("x + y + (h if (h := torch.zeros(len(x)).pin_memory()).is_cuda or not h.is_pinned() else h.cuda())", False),
         ("x + torch.autograd.grad(((w := x.clone().requires_grad_()).cpu() * y.cpu()).sum(), w)[0]", False),
@@ -141,6 +181,12 @@ def test_torchs_operators_refuse_a_mix_of_devices_where_a_gpu_does(result, is_re
     found = only(kl.bench(kernel(f"import torch\ndef run(x, y):\n    return {result}"), device=device, budget=0))
     assert found.status == ("RUNTIME_ERROR" if is_refused else "PASSED"), found.message
     assert not (is_refused and device == "cpu") or ("device=x.device" in found.message and "line 3" in found.message)
+
+
+def test_a_subclass_that_cannot_be_watched_is_no_fault_of_the_kernels():
+    source = "class Own(torch.Tensor): pass\ndef run(x, y): return MAKE.as_subclass(torch.Tensor) + y"
+    assert verdict(source.replace("MAKE", "Own(x)")).status == "UNSUPPORTED"
+    assert verdict(source.replace("MAKE", "x.as_subclass(Own)")).status == "PASSED"
 
 
 def test_every_way_of_putting_a_tensor_on_the_gpu_works():

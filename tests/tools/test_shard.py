@@ -180,7 +180,7 @@ def test_collectives_that_are_not_waited_for_or_not_called():
 
 
 def test_a_buffer_of_the_cells_own_and_rounded_summands():
-    source = "out = torch.empty(8, 16)\ndef run(x, w):\n    return torch.mm(x, w, out=out)"
+    source = "out = torch.empty(8, 16, device='cuda')\ndef run(x, w):\n    return torch.mm(x, w, out=out)"
     assert kl.bench(kernel(source, linear(2, w="S[1]", out="S[1]")), device="cpu", **QUICK).passed
     narrow = linear(4, "S[1]", "S[0]", "P").definition.reference.replace("float32", "bfloat16")
     tight = kernel(PRODUCT, problem(narrow, "M=16 K=256 N=32", mesh=4, atol=1e-3, rtol=1e-3))

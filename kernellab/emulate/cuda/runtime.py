@@ -25,6 +25,7 @@ from ...cuda.source import functions
 from ...errors import KernelFault, Unsupported
 from ...locations import Location
 from ...spec.trace import Finding, SourceLine
+from ...tensors import bytes_at
 from .. import footprints, gpu, streams
 from ..ptx import tensor_maps
 from ..ptx.report import Memory
@@ -112,6 +113,7 @@ class Library:
         self._units = [LoadedUnit(unit, objects.program) for unit in objects.units]
         self._kernels: dict[int, DeviceKernel] = {}
         self._variables: dict[int, Memory] = {}
+        self._managed: list[footprints.Buffer] = []
         self.definers: list[int] = []
         """The functions that define a torch extension's module and operators."""
         number = 0
@@ -130,6 +132,8 @@ class Library:
         elif variable := self._units[entry.unit].module.variables.get(name):  # the compiler drops an unused one
             if entry.kind == b"managed":
                 _write(entry.address, variable.begin)
+                memory = bytes_at(variable.begin, variable.end - variable.begin)
+                self._managed.append(footprints.Buffer(memory, is_shared=True))
             self._variables[variable.begin if entry.kind == b"managed" else entry.address] = variable
         elif entry.kind == b"variable":
             self._variables[entry.address] = Memory(name, 0, 0)
@@ -358,7 +362,7 @@ class Library:
                 self._with_place(f"There is not enough memory here for {size:,} bytes. Try smaller axes.")
             ) from None
         address = -(-pages.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-        _allocations[address] = Memory(name, address, address + size), footprints.Buffer(pages)
+        _allocations[address] = Memory(name, address, address + size), footprints.Buffer(pages, is_shared=not tag)
         _write(answer, address | tag)
         return 0
 
@@ -376,7 +380,8 @@ class Library:
         return self._on_cudaMalloc(answer, padded * height)
 
     def _on_cudaHostRegister(self, address: int, size: int) -> None:
-        _allocations[address] = Memory("the pinned memory", address, address + size), None
+        buffer = footprints.Buffer(bytes_at(address, size), is_shared=True)
+        _allocations[address] = Memory("the pinned memory", address, address + size), buffer
 
     def _on_cudaHostGetDevicePointer(self, answer: int, address: int) -> None:
         _write(answer, address)

@@ -33,5 +33,5 @@ def follow(name: str, arguments: Any) -> None:
         case "cudaStreamDestroy" if first in streams.blocking:
             streams.wait(streams.DEFAULT, streams.recorded(first))
             streams.blocking.remove(first)
-        case "cudaDeviceSynchronize" | "cudaThreadSynchronize" | "cudaFree" | "cudaFreeHost":
+        case "cudaDeviceSynchronize" | "cudaThreadSynchronize" | "cudaFree" | "cudaFreeHost" | "cudaHostUnregister":
             streams.wait_for_all()

@@ -235,7 +235,8 @@ def _copy(code: Code, statement: Statement) -> None:
     if step := statement.one_of("commit_group", "wait_all"):
         code.emit(f"{family}.commit_group")
     if statement.one_of("wait_group", "wait_all"):
-        code.emit(f"{family}.wait_group", immediate=(literal(operands[0]) or 0) if operands else 0)
+        name = f"{family}.wait_group.read" if "read" in modifiers else f"{family}.wait_group"
+        code.emit(name, immediate=(literal(operands[0]) or 0) if operands else 0)
     elif "arrive" in modifiers:
         name = "cp.async.mbarrier.arrive.noinc" if "noinc" in modifiers else "cp.async.mbarrier.arrive"
         _on_mbarrier(code, name, pointer_at(code, operands[0], space_of(statement)))

@@ -281,10 +281,11 @@ class Report:
         if event.other_thread < 0:
             return f"{where}: {earlier} and {later} by {who}.", "Each thread that reads it must wait on its mbarrier."
         if not event.is_in_one_block:
-            return (
-                f"{where}: {earlier} by {self._who(event.other_thread, event.other_block)} and {later} by {who}.",
-                "Blocks run in any order, and at once. Use atomicAdd, a second launch, or a fence before a flag.",
-            )
+            advice = "Blocks run in any order, and at once. Use atomicAdd, a second launch, or a fence before a flag."
+            if "asynchronous copy" in earlier + later:
+                advice += " A TMA store has arrived only after a wait_group without .read."
+            other = self._who(event.other_thread, event.other_block)
+            return f"{where}: {earlier} by {other} and {later} by {who}.", advice
         barrier = "__syncwarp() or __syncthreads()" if self._is_one_warp(event) else "__syncthreads()"
         barrier, add = (barrier, "atomicAdd") if self.program else ("tl.debug_barrier()", "tl.atomic_add")
         advice = f"Put {barrier} between them."

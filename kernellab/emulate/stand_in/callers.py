@@ -26,17 +26,21 @@ class State:
 state = State()
 
 
-def is_user_calling() -> bool:
-    """Whether the stand-in is on, and the function that asks was called by code that should see a GPU."""
+def is_user_calling(or_layer: bool = False) -> bool:
+    """Whether the stand-in is on, and the function that asks was called by code that should see a GPU.
+
+    torch's layers make and move their parameters as their user has told them to.
+    """
     module = sys._getframe(2).f_globals.get("__name__") or ""
-    return bool(state.depth) and module != "torch" and not module.startswith(_KNOWING)
+    is_users = module != "torch" and not module.startswith(_KNOWING)
+    return bool(state.depth) and (is_users or (or_layer and module.startswith("torch.nn.modules.")))
 
 
-def for_users(owner: Any, functions: Mapping[str, Callable[..., Any]]) -> Iterator[Patch]:
+def for_users(owner: Any, functions: Mapping[str, Callable[..., Any]], or_layers: bool = False) -> Iterator[Patch]:
     """Those that this torch lacks are left out."""
     for name, function in functions.items():
         if hasattr(owner, name):
-            yield owner, name, _either(getattr(owner, name), function)
+            yield owner, name, _either(getattr(owner, name), function, or_layers)
 
 
 def refused_without(owner: Any, name: str, *needed: Any) -> Iterator[Patch]:
@@ -45,9 +49,9 @@ def refused_without(owner: Any, name: str, *needed: Any) -> Iterator[Patch]:
         yield from for_users(owner, {name: missing[0]})
 
 
-def _either(real: Callable[..., Any], made_up: Callable[..., Any]) -> Callable[..., Any]:
+def _either(real: Callable[..., Any], made_up: Callable[..., Any], or_layers: bool) -> Callable[..., Any]:
     @functools.wraps(real)
     def either(*args: Any, **kwargs: Any) -> Any:
-        return (made_up if is_user_calling() else real)(*args, **kwargs)
+        return (made_up if is_user_calling(or_layers) else real)(*args, **kwargs)
 
     return either

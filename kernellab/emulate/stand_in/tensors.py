@@ -1,6 +1,10 @@
 """Tensors that are asked for on a GPU are made on the CPU, and say that they are on the GPU."""
 
 import functools
+import linecache
+import pkgutil
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -10,7 +14,7 @@ import torch.nn.attention
 
 from ... import compat
 from ...errors import Unsupported
-from ...tensors import TENSOR_BASE, has_storage, storages_of
+from ...tensors import TENSOR_BASE, has_storage, storages_of, tensors_of
 from .. import operators, streams
 from ..gpu import (
     Place,
@@ -25,13 +29,13 @@ from ..gpu import (
 from .callers import Patch, for_users, is_user_calling, refused_without, state
 
 _FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided
-    eye from_numpy full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand
-    rand_like randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor sparse_csr_tensor
-    tensor tril_indices triu_indices zeros zeros_like"""
+    eye from_numpy frombuffer full full_like hamming_window hann_window kaiser_window linspace logspace normal ones
+    ones_like rand rand_like randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor
+    sparse_csr_tensor tensor tril_indices triu_indices zeros zeros_like"""
 _METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 _REAL_GENERATOR = torch.Generator
-_FIRST_GPU = torch.device("cuda", 0)
+_FIRST_GPU, _HOST = torch.device("cuda", 0), torch.device("cpu")
 
 
 class FalseGpu(str):
@@ -95,8 +99,12 @@ def patches() -> Iterator[Patch]:
     yield torch.Tensor, "to", _to
     yield torch.Tensor, "_real_to", TENSOR_BASE.to  # older Dynamos trace only the built-ins that they find on the class
     yield torch.Tensor, "cuda", _cuda
-    yield from for_users(torch.Tensor, {"type_as": _to, "type": _type})
-    yield from for_users(torch.Tensor, {"cpu": _copy_to_host, "tolist": _to_list})
+    yield from for_users(torch.Tensor, {"type_as": _to, "tolist": _to_list})
+    yield from for_users(torch.Tensor, {"cpu": _copy_to_host, "type": _type}, or_layers=True)
+    yield torch.nn.Module, "to", _moving_module(torch.nn.Module.to)
+    yield from for_users(torch, {"set_default_tensor_type": _set_default_type})
+    for name in ("trace", "trace_module"):  # torch's tracer fails on a number under any mode
+        yield torch.jit, name, compat.without_dispatch_modes()(getattr(torch.jit, name))
     yield torch, "load", _loading_on_cpu(torch.load)
     yield torch.Tensor, "pin_memory", lambda tensor, *_, **__: place(tensor.clone(), Place.PINNED)
     yield from for_users(torch.Tensor, {"is_pinned": lambda tensor, *_: place_of(tensor) is Place.PINNED})
@@ -105,16 +113,28 @@ def patches() -> Iterator[Patch]:
     yield torch.autocast, "__init__", _autocasting_on_cpu(torch.autocast.__init__)
     for name in ("mm", "bmm", "addmm", "baddbmm"):
         yield torch, name, _with_out_dtype(getattr(torch, name))
-    yield torch, "Generator", _Generator
-    for name in _LEGACY_TYPES.split():
-        yield torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor")
+    yield torch, "Generator", _constructor(_REAL_GENERATOR, lambda device="cpu": _REAL_GENERATOR(on_cpu(device)))
+    yield torch.Tensor, "__init__", _constructed
+    for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES.split()):
+        for owner, where in ((torch, Place.HOST), (torch.cuda, Place.GPU)):
+            yield owner, name, _legacy_type(getattr(torch, name), where)
 
 
 def _place_named(device: Any) -> Place | None:
-    """torch.device(x.device) is the CPU too, so only the word itself is sure to mean the host."""
+    """torch.device(x.device) is the CPU too, as is a GPU's device in torch's own code. So the host must be named."""
     if on_cpu(device) is not device:
         return Place.GPU
+    if device is _HOST or (
+        type(device) is torch.device and device == _HOST and _names_host(sys._getframe(2).f_code.co_filename)
+    ):
+        return Place.HOST
     return Place.HOST if type(device) is str and device == "cpu" else None
+
+
+@functools.cache
+def _names_host(file: str) -> bool:
+    """A torch.device cannot be watched as it is made, so this goes by the source."""
+    return bool(re.search(r"""(?<![=!])[=(] ?torch\.device\(["']cpu["']\)""", "".join(linecache.getlines(file))))
 
 
 def _making_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,7 +154,7 @@ def _making_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
             return made if device is None and not _has_default_device() else _copy_to_gpu(made)
         if wanted is Place.GPU:
             return operators.arrive(made, real.__name__, is_transfer=takes_data and all(map(is_on_host, given)))
-        if is_user_calling() and (wanted or (device is None and not given and not _has_default_device())):
+        if is_user_calling(or_layer=True) and (wanted or (device is None and not given and not _has_default_device())):
             return place(made, Place.HOST)
         return made if device is None else place(made, None)
 
@@ -193,11 +213,15 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return _copy_to_gpu(moved, non_blocking)
 
 
-def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """A legacy type, or its name, also says on which device, and here those of both are alike."""
-    dtype = dtype.replace(".cuda", "") if isinstance(dtype, str) else dtype
-    result = TENSOR_BASE.type(tensor, dtype, *args, **kwargs)
-    return result if dtype is None or isinstance(dtype, torch.dtype) else _copy_to_gpu(result)
+def _moving_module(real: Callable[..., Any]) -> Callable[..., Any]:
+    """torch parses the device before it moves the parameters, and that makes the host and the GPU alike."""
+
+    @functools.wraps(real)
+    def move(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        moved, wanted = real(module, *args, **kwargs), kwargs.get("device", args[0] if args else None)
+        return moved.cpu() if is_user_calling() and _place_named(wanted) is Place.HOST else moved
+
+    return move
 
 
 def _transfer(tensor: torch.Tensor, where: Place | None, non_blocking: bool = False) -> torch.Tensor:
@@ -244,7 +268,10 @@ def _to_list(tensor: torch.Tensor) -> Any:
 def _loading_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return real(f, on_cpu(map_location), *args, **kwargs)
+        loaded, where = real(f, on_cpu(map_location), *args, **kwargs), _place_named(map_location)
+        for tensor in tensors_of(loaded) if where and is_user_calling() else ():
+            place(tensor, where)
+        return loaded
 
     return load
 
@@ -270,7 +297,9 @@ def _false_property(real: Any, answer: Any) -> property:
         is_pretending = is_user_calling() and (
             TENSOR_BASE.is_cpu.__get__(tensor) or (answer is True and tensor.is_meta)
         )
-        return answer if is_pretending and not is_in_host_memory(tensor) else real.__get__(tensor)
+        if not is_in_host_memory(tensor) and is_pretending:  # asked first, so that it sees what the compiler traces
+            return answer
+        return _HOST if is_pretending and answer is GPU else real.__get__(tensor)
 
     return property(get)
 
@@ -281,13 +310,56 @@ def _data_ptr(tensor: torch.Tensor) -> int:
     return TENSOR_BASE.data_ptr(tensor)  # type: ignore[no-any-return]
 
 
-class _GeneratorType(type):
-    def __call__(cls, device: Any = "cpu") -> Any:
-        return _REAL_GENERATOR(on_cpu(device))
+# Classes that are called to make something.
+
+
+class _Constructor(type):
+    real: Any
+    make: Callable[..., Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.make(*args, **kwargs)
 
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, _REAL_GENERATOR)
+        return isinstance(value, cls.real)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
 
 
-class _Generator(metaclass=_GeneratorType):
-    pass
+def _constructor(real: Any, make: Callable[..., Any], **more: Any) -> _Constructor:
+    return _Constructor(real.__name__, (), {"real": real, "make": make, "__module__": "torch", **more})
+
+
+def _legacy_type(real: Any, where: Place) -> _Constructor:
+    """Such as torch.LongTensor, which also says on which device."""
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        made = real(*args, **kwargs | {"device": "cpu"} if "device" in kwargs else kwargs)
+        is_sure = not (torch.compiler.is_dynamo_compiling() or tensors_of(args))
+        return place(made, where) if is_sure else made
+
+    return _constructor(real, make, is_cuda=where is Place.GPU)
+
+
+def _constructed(tensor: torch.Tensor, *args: Any, **_: Any) -> None:
+    if type(tensor) is torch.Tensor and is_user_calling(or_layer=True) and not tensors_of(args):
+        place(tensor, None if _has_default_device() else Place.HOST)
+
+
+def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if dtype is None:
+        name: str = TENSOR_BASE.type(tensor)
+        return name if is_in_host_memory(tensor) else name.replace("torch.", "torch.cuda.")
+    if isinstance(dtype, torch.dtype) or not isinstance(kind := _type_named(dtype), _Constructor):
+        return TENSOR_BASE.type(tensor, dtype, *args, **kwargs)
+    return (_cuda if kind.is_cuda else _copy_to_host)(TENSOR_BASE.type(tensor, kind.real, *args, **kwargs))
+
+
+def _set_default_type(dtype: Any) -> None:
+    torch.set_default_dtype((kind := _type_named(dtype)).dtype)
+    torch.set_default_device("cuda" if kind.is_cuda else None)
+
+
+def _type_named(kind: Any) -> Any:
+    return pkgutil.resolve_name(kind) if isinstance(kind, str) else kind

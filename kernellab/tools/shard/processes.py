@@ -278,8 +278,9 @@ def listed(harness: Harness) -> list[Tuner]:
 
 
 def _first_call(harness: Harness) -> AbstractContextManager[Any]:
-    is_nccl = harness.device.torch_device.type == "cuda"
-    return WaitingForCollectives(harness.announcer, _wait_for_stream) if is_nccl else nullcontext()
+    if harness.device.emulates:
+        return harness.device.setting_up(_rank().call.tensors())
+    return WaitingForCollectives(harness.announcer, _wait_for_stream)
 
 
 def _wait_for_stream() -> None:

@@ -33,7 +33,9 @@ struct BulkCopy {
     bool is_load;
     Scalar* reduction;
     u32 group, shared_reads;
+    std::vector<char> box;  // of a store that has read shared memory, and has not arrived
 
+    char* in_shared(u64 offset) const { return warp->resolve((shared + offset) ^ ((shared + offset) >> 3 & ((1 << map.swizzle) - 1) << 4), 0); }
     int element() const { return TypeBytes[map.type]; }
     u32 count(u32 dimension) const { return dimension ? (map.box[dimension] + map.steps[dimension] - 1) / map.steps[dimension] : map.box[0]; }
     u32 rows() const { u32 rows = 1; for (u32 at = 1; at <= map.last_dimension; at++) rows *= count(at); return rows; }
@@ -52,7 +54,7 @@ struct Mbarrier {
 
 struct Copies {
     std::vector<SmallCopy> small;
-    std::vector<BulkCopy> bulk;
+    std::vector<BulkCopy> bulk, sent;
     u32 small_groups[Lanes], bulk_groups[Lanes];
     u64 issued;
 };
@@ -137,11 +139,9 @@ template <class Visit> void each_row(const BulkCopy& copy, Visit visit) {
 void land_bulk(const BulkCopy& copy) {
     Warp& warp = *copy.warp;
     int element = copy.element();
-    u64 swizzled_bits = ((1 << copy.map.swizzle) - 1) << 4;
     each_row(copy, [&](u64 offset, u64 address, i64 first, i64 end) {
         for (i64 at = 0, step; at < copy.map.box[0] * element; at += step) {
-            u64 place = copy.shared + offset + at;
-            char *near = warp.resolve(place ^ (place >> 3 & swizzled_bits), 0), *far = warp.resolve(address + at, 0);
+            char *near = copy.box.empty() ? copy.in_shared(offset + at) : (char*)&copy.box[offset + at], *far = warp.resolve(address + at, 0);
             bool is_plain = !copy.reduction && copy.map.type < FirstTf32;
             step = is_plain && at % 16 == 0 && at >= first && at + 16 <= end ? 16 : element;
             if (at < first || at >= end) {
@@ -156,7 +156,7 @@ void land_bulk(const BulkCopy& copy) {
             }
         }
     });
-    if (warp.checker) check_range(warp, copy.site, copy.lane, copy.shared, copy.bytes(), copy.is_load ? Lands : Ends);
+    if (warp.checker && copy.box.empty()) check_range(warp, copy.site, copy.lane, copy.shared, copy.bytes(), copy.is_load ? Lands : Ends);
 }
 
 Mbarrier& mbarrier_at(Warp& warp, const Instruction& instruction, int lane, u64 address) {
@@ -206,11 +206,19 @@ template <bool has_map> void copy_bulk(Warp& warp, const Instruction& instructio
 
 void commit_bulk(Warp& warp, const Instruction&, u32 active) { EACH_OF(active) copies_of(warp).bulk_groups[lane]++; }
 
-void wait_bulk(Warp& warp, const Instruction& instruction, u32 active) {
+// A wait for the reads alone frees shared memory, and says nothing of global memory. That shows only to the checker.
+template <bool is_for_reads> void wait_bulk(Warp& warp, const Instruction& instruction, u32 active) {
+    Copies& copies = copies_of(warp);
+    auto is_due = [&](const BulkCopy& copy) { return active & Bit[copy.lane] && i64(copies.bulk_groups[copy.lane] - copy.group) > instruction.immediate; };
     warp.set_mode(ToNearest);
-    std::erase_if(copies_of(warp).bulk, [&](const BulkCopy& copy) {
-        bool is_due = active & Bit[copy.lane] && i64(warp.copies->bulk_groups[copy.lane] - copy.group) > instruction.immediate;
-        return is_due && (land_bulk(copy), true);
+    if (!is_for_reads) std::erase_if(copies.sent, [&](const BulkCopy& copy) { return is_due(copy) && (land_bulk(copy), true); });
+    std::erase_if(copies.bulk, [&](const BulkCopy& copy) {
+        if (!is_due(copy)) return false;
+        if (!is_for_reads || !warp.checker) return land_bulk(copy), true;
+        std::vector<char>& box = copies.sent.emplace_back(copy).box;
+        box.resize(copy.bytes());
+        for (u32 at = 0; at < box.size(); at += 16) memcpy(&box[at], copy.in_shared(at), 16);
+        return check_range(warp, copy.site, copy.lane, copy.shared, copy.bytes(), Ends), true;
     });
 }
 
@@ -293,7 +301,8 @@ __attribute__((constructor)) void define_copies() {
     INSTRUCTION("cp.async.bulk", Masked, copy_bulk<false>)
     INSTRUCTION("cp.async.bulk.tensor", Masked, copy_bulk<true>)
     INSTRUCTION("cp.async.bulk.commit_group", Masked, commit_bulk)
-    INSTRUCTION("cp.async.bulk.wait_group", Masked, wait_bulk)
+    INSTRUCTION("cp.async.bulk.wait_group", Masked, wait_bulk<false>)
+    INSTRUCTION("cp.async.bulk.wait_group.read", Masked, wait_bulk<true>)
     INSTRUCTION("cp.async.mbarrier.arrive", Masked, use_mbarrier<PromiseOneMore>)
     INSTRUCTION("cp.async.mbarrier.arrive.noinc", Masked, use_mbarrier<Promise>)
     INSTRUCTION("mbarrier.init", Masked, use_mbarrier<Init>)
@@ -310,7 +319,7 @@ __attribute__((constructor)) void define_copies() {
 
 void finish_copies(Warp& warp) {
     land_small(warp, [](const SmallCopy&) { return AllLanes; });
-    wait_bulk(warp, {.immediate = -1}, AllLanes);
+    wait_bulk<false>(warp, {.immediate = -1}, AllLanes);
 }
 
 void finish_mbarriers(Cluster& cluster) {
