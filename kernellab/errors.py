@@ -40,6 +40,10 @@ class KernelFault(KernelLabError, RuntimeError):
     """A running kernel broke a rule: it left its tensors, or an assertion failed."""
 
 
+class SilentFault(KernelFault):
+    """One that a GPU would let by, perhaps with the right result."""
+
+
 class StrayWrite(KernelFault):
     """A write beside a tensor. It may have gone further, so the process cannot be trusted."""
 

@@ -220,6 +220,11 @@ TARGETS = {
 DEFAULT_TARGET = "h100"
 
 
+def target_like(hardware: str) -> str | None:
+    """The target that a GPU of this name is."""
+    return next((key for key, gpu in TARGETS.items() if re.search(rf"\b{gpu.short_name}\b", hardware)), None)
+
+
 def target_named(name: str) -> Peaks:
     if (key := str(name).lower()) not in TARGETS:
         raise BadInput(f"unknown target {name!r}. {choices(key, TARGETS)}")

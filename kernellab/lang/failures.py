@@ -29,6 +29,11 @@ _RESOURCES = {
     "threads": ("threads in a block", "Use fewer num_warps, or a lower maxnreg."),
 }
 _NO_CPU_VERSION = re.compile(r"Could not run '(.+?)' with arguments from the 'CPU' backend")
+_NO_GPU = re.compile(
+    r"CUDA error: (CUDA driver version is insufficient|no CUDA-capable device)|Found no NVIDIA driver"
+    r"|If capturable=True, params and state_steps must be on supported devices"
+    r"|Data-dependent assertion failed|Observed exception"  # with fullgraph=True, as `assert x.is_cuda` gives
+)
 # As Triton, ptxas and torch say it.
 _NO_HARDWARE = re.compile(
     r"type \w+ not supported in this architecture|only supported on CUDA devices with compute capability"
@@ -65,7 +70,7 @@ def translate(error: BaseException) -> KernelLabError | None:
         return Unsupported(
             f"{NEEDS_PROCESSES} To know its rank, run need only take a parameter `rank`.\n{_lines_of(error)}"
         )
-    if frames and _needs_gpu(frames[-1][0]):
+    if (frames and _needs_gpu(frames[-1][0])) or _only_a_gpu_would_do(error):
         return Unsupported(f"This needs a real GPU: on a CPU, kernellab has no stand-in for it.\n{_lines_of(error)}")
     if isinstance(error, RuntimeError) and str(error).startswith("Creating a new Tensor subclass"):
         advice = "Make it with as_subclass."
@@ -139,6 +144,14 @@ def _needs_gpu(frame: FrameType) -> bool:
     """Whether the frame is in a part of torch.cuda that is not emulated."""
     is_torchs = frame.f_globals.get("__name__") in ("torch.cuda", "torch.cuda._utils", "torch._utils")
     return is_torchs and frame.f_code.co_name in ("_lazy_init", "_get_device_index", "_exchange_device")
+
+
+def _only_a_gpu_would_do(error: BaseException) -> bool:
+    if not (isinstance(error, RuntimeError | AssertionError) and _NO_GPU.match(str(error))):
+        return False
+    import torch
+
+    return not torch.cuda.is_initialized()
 
 
 def _is_of_the_cpu_compiler(error: BaseException) -> bool:

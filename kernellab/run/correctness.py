@@ -2,8 +2,9 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -17,20 +18,21 @@ from ..check.compare import bits_of, fingerprint, spread_sample
 from ..check.diagnosis import Clues
 from ..check.guards import PoisonedAllocations, require_plain
 from ..check.judge import Judge, Verdict
-from ..cuda.backend import Observations
+from ..cuda.backend import FAILED_BUILD, Observations
 from ..device.inputs import Rounds, load_safetensors
-from ..device.memory import Arena
-from ..errors import CompileError, KernelFault
+from ..device.memory import Arena, allocate_outputs
+from ..errors import CompileError, SilentFault
 from ..lang.failures import describe
-from ..lang.python import compiles
+from ..lang.python import compiles, reference_solution
 from ..spec.definition import check_constraints
+from ..spec.solution import Solution
 from ..spec.trace import AppliedTolerance, Correctness, Finding, Status, Traffic
 from ..spec.workload import Tolerance
 from ..tensors import tensors_of, without_repeats
 from ..worker.harness import Harness
 from ..worker.messages import LATER_CALLS, Role, Stage
 from .job import Job
-from .subject import Call, Subject, Tuners
+from .subject import Call, Subject, Tuners, open_subject
 
 _SLOW_SECONDS = 1.0
 _DRAWS_FOR_AN_UPDATE = 16
@@ -49,6 +51,7 @@ _READS_EARLY = (
     "With results reaching pinned and managed memory only once the host waits for them, as by stream.synchronize() or "
     "cudaStreamSynchronize:"
 )
+_OTHER_BRANCH = "Compiled code takes its tensors for the CPU's here. Without the compiler, where is_cuda is true:"
 REMEMBERED = (
     "It returned an earlier call's {} without computing it again. Is a result cached? That would be timed as a "
     "lookup, and a caller who changes the tensor would spoil it for the next."
@@ -131,6 +134,15 @@ class CorrectnessCheck:
         with self._unchecked():
             if message := judge.distribution_objection(draw):
                 raise Failed(replace(latest, status=Status.INCORRECT_NUMERICAL, message=message), judge.answer, [])
+
+    def require_no_race(self) -> None:
+        """One call whose values are not judged."""
+        definition, harness = self.job.definition, self.harness
+        outputs = allocate_outputs(definition, self.job.workload.axes, "meta")
+        self._output_layouts = dict(zip(definition.outputs, outputs, strict=True))
+        with harness.device.observer.observing(self.seen), compat.without_compiler():
+            self._run(self.prepare(self.kernel), is_first=True)
+        self._require_no_fatal_finding()
 
     def sparing(self) -> AbstractContextManager[Any]:
         """The emulator's checker has seen the kernel at work by now, and a slow kernel is spared it."""
@@ -303,22 +315,27 @@ class CorrectnessCheck:
             self.require_right(judge, self._run(call, is_first=True), _DOES_NOT_WAIT)
         observer, is_compiled = self.harness.device.observer, compiles(self.kernel.solution)
         if observer.has_forked or (self.harness.device.emulates and is_compiled):
-            self._eager_round()
+            self._eager_round(judge if is_compiled and _asks_for_device(self.kernel.solution) else None)
         if self.is_strict and observer.shares_memory and not is_compiled:  # compiled code would read it unseen
             self.harness.announcer.begin_step(_READS_EARLY)
             with observer.with_late_results():
                 self.round(judge)
             self.harness.announcer.begin_step("")
 
-    def _eager_round(self) -> None:
-        """For what a spared call or compiled code hides: where tensors are, and which bytes each stream touches."""
+    def _eager_round(self, judge: Judge | None) -> None:
+        """For what a spared call or compiled code hides: where tensors are, and which bytes each stream touches.
+
+        It rounds more often than compiled code does, so its values count only where it may take another branch.
+        """
         with compat.without_compiler():
-            self._run(self.prepare(self.kernel))
+            call = self.call()
+            if judge:
+                self.require_right(judge, call, _OTHER_BRANCH)
         self._require_no_fatal_finding()
 
     def _require_no_fatal_finding(self) -> None:
         if fatal := self.seen.take_fatal(races_fail=self.is_strict):
-            raise (KernelFault if fatal.kind == "race" else CompileError)(fatal.message)
+            raise (SilentFault if fatal.kind == "race" else CompileError)(fatal.message)
 
     def _varied_round(self) -> None:
         self._draw()
@@ -386,6 +403,20 @@ class CorrectnessCheck:
             call = self._run(self.prepare(self.kernel, poisoned=True))
             return dict(zip(self.job.definition.outputs, call.written(), strict=True))
         return {}
+
+
+def open_check(harness: Harness, job: Job, subjects: ExitStack, seen: Observations) -> CorrectnessCheck:
+    harness.device.aim_at(job.settings.target)
+    reference = subjects.enter_context(open_subject(harness, job, reference_solution(job.definition), Role.REFERENCE))
+    with harness.device.observer.observing(Observations()) as loading:
+        kernel = subjects.enter_context(open_subject(harness, job, job.solution, Role.KERNEL))
+    seen.findings += [finding for finding in loading.findings if finding.kind == FAILED_BUILD]
+    return CorrectnessCheck(harness, job, kernel, reference, seen)
+
+
+def _asks_for_device(solution: Solution) -> bool:
+    branch = r"\b(if|elif)\b.*\.(is_cuda|is_cpu|device(\.type| [=!]= torch))"
+    return any(re.search(branch, source.content) for source in solution.sources)
 
 
 def _worse(one: Correctness, other: Correctness) -> Correctness:

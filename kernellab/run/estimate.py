@@ -86,6 +86,17 @@ def estimate(harness: Harness, job: Job, was_run: bool) -> Sampled:
     return Sampled(estimate=made, accesses=scrubbed(call.seen.accesses))
 
 
+def sample_for_faults(harness: Harness, job: Job) -> None:
+    """Raises what a job's one kernel raises."""
+    call = _Call()
+    harness.device.aim_at(job.settings.target)
+    try:
+        _sample(harness, job, job.solution, Role.KERNEL, target_named(job.settings.target or DEFAULT_TARGET), call)
+    except Exception:
+        if not call.sampling.is_unreal:
+            raise
+
+
 def _time(launches: list[LaunchEstimate]) -> float | None:
     return sum(launch.latency_ms for launch in launches) or None
 

@@ -132,6 +132,8 @@ class Attempt(BaseModel):
     wrong_parts: list[int] = []
     is_tuned: bool = False
     """Whether it has further configurations, which are yet to be checked."""
+    has_launched: bool = False
+    """Whether it has passed, with a kernel of its own."""
     may_have_backward: bool = False
     printed: str = ""
     cost: Cost | None = None

@@ -24,6 +24,7 @@ from ..spec.workload import Workload
 from ..worker import Worker
 from ..worker.interrupts import running
 from ..worker.messages import Activity, Machine, Role, Stage, WorkerError
+from .emulated import EmulatedCheck
 from .job import Attempt, Job, Sampled, trace_of
 from .results import Failure, load_failure, save_failure
 
@@ -150,15 +151,20 @@ class _Series:
         self.worker, self.shared, self._count = worker, _shared_part(first), 0
         self._unloadable: dict[str, Attempt] = {}
         self._probed: set[str] = set()
-        self._sampler: Worker | None = None
-        self._modules = first.modules
+        environment, self._on_cpu = worker.machine.environment, worker
+        self._emulated: EmulatedCheck | None = None
+        if environment.device != "cpu":
+            self._on_cpu = Worker(
+                "cpu", build_timeout=first.settings.build_timeout, modules=first.modules, leave_spare=True
+            )
+            self._emulated = EmulatedCheck(self._on_cpu, environment.hardware)
         worker.timeout, worker.build_timeout = first.settings.timeout, first.settings.build_timeout
         worker.add_modules(first.modules)
 
     def traces(self, job: Job) -> Iterator[Trace]:
         self._count += 1
         if self._count % _MOST_JOBS_OF_A_PROCESS == 0:
-            self.worker.close()
+            self.close()
         here, baseline, counted = job.for_worker(), job.baseline, None
         # The baseline is checked first, as a speed-up over a wrong kernel would mean nothing.
         own = self._judge(here.only(baseline, baseline)) if baseline else None
@@ -206,18 +212,15 @@ class _Series:
 
     def sample(self, job: Job, was_run: bool) -> Sampled:
         """In a call of its own, so that a crash there costs only the estimate."""
-        if self._sampler is None:
-            is_on_cpu = self.worker.machine.environment.device == "cpu"
-            self._sampler = self.worker if is_on_cpu else Worker("cpu", modules=self._modules)
         try:
             with running(lambda: f"the estimate of {job.describe()}"):
-                return self._sampler.call(sample, job, was_run)
+                return self._on_cpu.call(sample, job, was_run)
         except WorkerError as error:
             return job.no_estimate(was_run, error.fault)
 
     def close(self) -> None:
-        for worker in filter(None, [self.worker, self._sampler]):
-            worker.close()
+        self.worker.close()
+        self._on_cpu.close()
 
     def attempt(self, job: Job, save_failure_to: str | None = None) -> Attempt:
         try:
@@ -228,6 +231,8 @@ class _Series:
         attempt.printed = self.worker.printed
         if attempt.is_tuned:
             attempt = self._with_other_configurations(job, attempt, save_failure_to)
+        if self._emulated and attempt.has_launched and job.settings.rules == "strict" and not job.definition.mesh:
+            attempt = self._emulated.after(job, attempt)
         return self._with_gradients(job, attempt, save_failure_to) if attempt.may_have_backward else attempt
 
     def _with_gradients(self, job: Job, forward: Attempt, save_failure_to: str | None) -> Attempt:
@@ -395,6 +400,7 @@ def evaluate_configurations(harness: "Harness", job: Job, save_failure_to: str |
 
 def probe(harness: "Harness", job: Job) -> list[Finding]:
     from . import extremes
+    from .correctness import open_check
 
     try:
         with (
@@ -455,23 +461,13 @@ def load(harness: "Harness", solution: Solution, definition: Definition) -> None
     harness.load(Role.KERNEL, solution.to_json(), functools.partial(lang.build, solution, definition, harness.device))
 
 
-def open_check(harness: "Harness", job: Job, subjects: ExitStack, seen: Observations) -> "CorrectnessCheck":
-    from .correctness import CorrectnessCheck
-    from .subject import open_subject
-
-    harness.device.aim_at(job.settings.target)
-    reference = subjects.enter_context(open_subject(harness, job, reference_solution(job.definition), Role.REFERENCE))
-    with harness.device.observer.observing(Observations()) as loading:
-        kernel = subjects.enter_context(open_subject(harness, job, job.solution, Role.KERNEL))
-    seen.findings += [finding for finding in loading.findings if finding.kind == FAILED_BUILD]
-    return CorrectnessCheck(harness, job, kernel, reference, seen)
-
-
 _Work = Callable[["CorrectnessCheck", ExitStack], dict[str, Any]]
 """Checks a kernel, and gives further fields of its Outcome. It may open more subjects."""
 
 
 def _attempt(harness: "Harness", job: Job, work: _Work, save_failure_to: str | None) -> Attempt:
+    from .correctness import open_check
+
     seen, harness.device.observer.fault = Observations(), None
     try:
         with harness.device.observer.observing(Observations()), ExitStack() as subjects:  # a baseline's are dropped
@@ -501,7 +497,8 @@ def _judged(check: "CorrectnessCheck", subjects: ExitStack, work: _Work, save_fa
         return Attempt(outcome=outcome(verdict.status, [], **figures), wrong_parts=failed.parts)
     fields |= {"correctness": check.correctness, "tolerances": list(check.tolerances.values())}
     passed = outcome(Status.PASSED, check.findings, traffic=check.traffic(), **fields)
-    return Attempt(outcome=passed, is_tuned=bool(check.tuners and check.tuners.listed()))
+    is_tuned = bool(check.tuners and check.tuners.listed())
+    return Attempt(outcome=passed, is_tuned=is_tuned, has_launched=check.seen.has_launched)
 
 
 def _whole_block(job: Job, seen: Observations) -> int | None:

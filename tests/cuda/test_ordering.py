@@ -32,6 +32,50 @@ def test_fences_order_blocks_and_without_them_it_is_a_race(body, device):
         assert found and found[0].startswith("Race in global memory, at x[")
 
 
+WAIT, SET = "while (*(volatile int*)flag < b) {} __threadfence();", "*(volatile int*)flag = b + 1;"
+BARRIERS = ["__syncthreads();", 'asm volatile("bar.sync 1, 64;" ::: "memory");']
+
+
+@pytest.mark.parametrize("barrier", BARRIERS, ids=["whole", "named"])
+@pytest.mark.parametrize(("signaller", "worker"), [(0, 40), (40, 0)])
+@pytest.mark.parametrize(
+    ("steps", "is_race"),
+    [
+        ("wait barrier work barrier fence set", False),
+        ("wait barrier work fences barrier set", False),
+        ("waits work barrier fence set", False),
+        ("wait work barrier fence set", True),
+        ("wait barrier work fence set", True),
+        ("wait barrier work fences set", True),
+        ("wait barrier work fence barrier set", True),
+    ],
+)
+def test_a_flag_orders_only_the_warps_that_have_met_the_one_that_sets_or_awaits_it(
+    steps, is_race, signaller, worker, barrier
+):
+    code = {
+        "wait": f"if (t == {signaller}) {{ {WAIT} }}",
+        "waits": WAIT,
+        "barrier": barrier,
+        "work": f"if (t == {worker}) x[0] += b + 1;",
+        "fence": f"if (t == {signaller}) __threadfence();",
+        "fences": "__threadfence();",
+        "set": f"if (t == {signaller}) {SET}",
+    }
+    found, total = races(" ".join(code[step] for step in steps.split()))
+    assert bool(found) == is_race
+    assert "put __syncthreads()" in found[0] if is_race else total == sum(range(BLOCKS + 1))
+
+
+def test_a_flag_passes_on_only_what_its_own_warp_has_learnt():
+    relay = f"""if (b == 0 && t == 0) {{ x[0] = 1; __threadfence(); atomicExch(x + 1, 1); }}
+    if (b == 1) {{ if (t == 0) while (!*(volatile int*)(x + 1)) {{}} BARRIER
+        if (t == 40) {{ __threadfence(); {SET} }} }}
+    if (b == 2 && t == 0) {{ {WAIT} x[0] += 1; }}"""
+    assert races(relay.replace("BARRIER", BARRIERS[0])) == ([], 2)
+    assert races(relay.replace("BARRIER", ""))[0]
+
+
 @pytest.mark.parametrize(
     ("body", "is_race"),
     [

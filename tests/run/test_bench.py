@@ -124,7 +124,15 @@ def test_a_tiny_update_must_still_be_made_and_an_empty_one_need_not():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-@pytest.mark.parametrize("line", ["torch.cuda.cudart()", "torch.cudnn_grid_sampler(x, y)"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.cuda.cudart()",
+        "torch.cudnn_grid_sampler(x, y)",
+        "torch.Event('cuda').record()",
+        "(x := x.clone().requires_grad_()).sum().backward(); torch.optim.Adam([x], capturable=True).step()",
+    ],
+)
 def test_what_has_no_stand_in_is_unsupported_on_a_cpu(line):
     assert statuses(kl.bench(kernel(f"def run(x, y): {line}"))) == ["UNSUPPORTED"]
 

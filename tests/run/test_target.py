@@ -183,6 +183,20 @@ def test_torchs_operators_refuse_a_mix_of_devices_where_a_gpu_does(result, is_re
     assert not (is_refused and device == "cpu") or ("device=x.device" in found.message and "line 3" in found.message)
 
 
+@pytest.mark.parametrize(
+    ("fullgraph", "body", "status"),
+    [
+        (False, "assert x.is_cuda and isinstance(x.device, torch.device); return x + y", "PASSED"),
+        (True, "assert x.is_cuda; return x + y", "UNSUPPORTED"),
+        (True, "return x + y if x.is_cuda else y + x", "PASSED"),
+        (True, "return x - y if x.device.type == 'cuda' else x + y", "INCORRECT_NUMERICAL"),
+    ],
+)
+def test_compiled_code_that_asks_where_its_tensors_are(fullgraph, body, status):
+    found = verdict(f"@torch.compile(backend='eager', fullgraph={fullgraph})\ndef run(x, y):\n    {body}")
+    assert found.status == status, found.message
+
+
 def test_a_subclass_that_cannot_be_watched_is_no_fault_of_the_kernels():
     source = "class Own(torch.Tensor): pass\ndef run(x, y): return MAKE.as_subclass(torch.Tensor) + y"
     assert verdict(source.replace("MAKE", "Own(x)")).status == "UNSUPPORTED"

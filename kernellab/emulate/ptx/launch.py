@@ -43,7 +43,7 @@ class _Request(ctypes.Structure):
         ("kernel", ctypes.POINTER(_Kernel)),
         ("parameters", c_void_p),
         ("regions", c_char_p),
-        ("numbers", c_int64 * 23),
+        ("numbers", c_int64 * 24),
         ("parallel", c_void_p),
         ("report", _Reporter),
     )
@@ -206,7 +206,7 @@ class Prepared:
         shape, resident = self.launch.shape, max(self.launch.most_resident // math.prod(self.cluster), 1)
         sizes = len(self.memory), *shape.grid, *shape.block, *self.cluster, self._shared_bytes, resident
         threads = 1 if is_replay else gpu.threads()  # so that its blocks keep their order
-        modes = checks, is_reversed, only_bounds, is_replay, *spoiled
+        modes = checks, is_reversed, not self.kernel.module.program, only_bounds, is_replay, *spoiled
         request = _Request(
             *(ctypes.pointer(self.kernel.native), ctypes.addressof(self._parameters), self._regions),
             (*sizes, *modes, threads, clusters.start, len(clusters), profile, marks),

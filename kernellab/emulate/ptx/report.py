@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from ...cuda.backend import Observer, Shape, Triple
 from ...cuda.program import Program, size_of
-from ...errors import KernelFault, Unsupported, plural
+from ...errors import KernelFault, SilentFault, Unsupported, plural
 from ...locations import Location
 from ...spec.trace import AccessCount, Finding, SourceLine
 from .code import Flags, Site
 
 _WARNINGS = dict.fromkeys(["race", "unfinished copy", "unfenced"], "race")
 _WARNINGS |= {"unwritten": "unwritten", "absent lane": "absent lane"}
+_SILENT = {"out of bounds", "unfinished product", "divergent barrier", "stuck warp", "outside mask", "partial warp"}
 _MAX_FINDINGS = 8
 _FIRST_PAGES = 1 << 24
 _WAITS = {
@@ -86,7 +87,8 @@ class Report:
             )
         if last.kind != "traffic":
             is_ours = last.kind == "unsupported" or self.sites[last.site].action.startswith("unsupported")
-            raise observer.lasting((Unsupported if is_ours else KernelFault)(self._message(last)))
+            kind = Unsupported if is_ours else SilentFault if last.kind in _SILENT else KernelFault
+            raise observer.lasting(kind(self._message(last)))
 
     def counts(self) -> Iterator[AccessCount]:
         for event in self.events:
@@ -271,7 +273,7 @@ class Report:
         return f"Without a GPU, kernellab cannot run {action.removeprefix('unsupported ')}.", ""
 
     def _mentions(self, word: str) -> bool:
-        return bool(self.program and self.program.mentions(rf"\b{word}\b"))
+        return bool(self.program and self.program.mentions(rf"\b({word})\b"))
 
     def _race(self, event: Event, who: str, action: str) -> tuple[str, str]:
         where = (
@@ -284,6 +286,8 @@ class Report:
             advice = "Blocks run in any order, and at once. Use atomicAdd, a second launch, or a fence before a flag."
             if "asynchronous copy" in earlier + later:
                 advice += " A TMA store has arrived only after a wait_group without .read."
+            elif self._mentions("__threadfence|memory_order_release|red.release|st.release"):
+                advice += " If one thread sets or awaits the flag for its block, put __syncthreads() before or after."
             other = self._who(event.other_thread, event.other_block)
             return f"{where}: {earlier} by {other} and {later} by {who}.", advice
         barrier = "__syncwarp() or __syncthreads()" if self._is_one_warp(event) else "__syncthreads()"

@@ -17,7 +17,7 @@ from ...cuda.backend import FAILED_BUILD, Observer
 from ...errors import CompileError
 from ...spec.trace import Finding
 from .. import gpu, graphs, streams
-from . import tensors, torch_cuda
+from . import classes, tensors, torch_cuda
 from .callers import Patch, state
 
 
@@ -122,4 +122,4 @@ def _leave() -> None:
 @functools.cache
 def _patches() -> list[Patch]:
     compat.wrap_extension_builder(_building_cuda_here)
-    return [*tensors.patches(), *torch_cuda.patches(), *_operator_patches()]
+    return [*tensors.patches(), *classes.patches(), *torch_cuda.patches(), *_operator_patches()]

@@ -2,7 +2,6 @@
 
 import functools
 import linecache
-import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -33,8 +32,6 @@ _FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty e
     ones_like rand rand_like randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor
     sparse_csr_tensor tensor tril_indices triu_indices zeros zeros_like"""
 _METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
-_LEGACY_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
-_REAL_GENERATOR = torch.Generator
 _FIRST_GPU, _HOST = torch.device("cuda", 0), torch.device("cpu")
 
 
@@ -43,6 +40,11 @@ class FalseGpu(str):
 
     type = "cuda"
     index: Any = 0
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For `isinstance`."""
+        return torch.device if is_user_calling() else FalseGpu
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FalseGpu) or other == (
@@ -98,11 +100,10 @@ def patches() -> Iterator[Patch]:
         yield torch.Tensor, name, _false_property(getattr(TENSOR_BASE, name), answer)
     yield torch.Tensor, "to", _to
     yield torch.Tensor, "_real_to", TENSOR_BASE.to  # older Dynamos trace only the built-ins that they find on the class
-    yield torch.Tensor, "cuda", _cuda
+    yield torch.Tensor, "cuda", to_cuda
     yield from for_users(torch.Tensor, {"type_as": _to, "tolist": _to_list})
-    yield from for_users(torch.Tensor, {"cpu": _copy_to_host, "type": _type}, or_layers=True)
+    yield from for_users(torch.Tensor, {"cpu": copy_to_host}, or_layers=True)
     yield torch.nn.Module, "to", _moving_module(torch.nn.Module.to)
-    yield from for_users(torch, {"set_default_tensor_type": _set_default_type})
     for name in ("trace", "trace_module"):  # torch's tracer fails on a number under any mode
         yield torch.jit, name, compat.without_dispatch_modes()(getattr(torch.jit, name))
     yield torch, "load", _loading_on_cpu(torch.load)
@@ -113,11 +114,6 @@ def patches() -> Iterator[Patch]:
     yield torch.autocast, "__init__", _autocasting_on_cpu(torch.autocast.__init__)
     for name in ("mm", "bmm", "addmm", "baddbmm"):
         yield torch, name, _with_out_dtype(getattr(torch, name))
-    yield torch, "Generator", _constructor(_REAL_GENERATOR, lambda device="cpu": _REAL_GENERATOR(on_cpu(device)))
-    yield torch.Tensor, "__init__", _constructed
-    for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES.split()):
-        for owner, where in ((torch, Place.HOST), (torch.cuda, Place.GPU)):
-            yield owner, name, _legacy_type(getattr(torch, name), where)
 
 
 def _place_named(device: Any) -> Place | None:
@@ -151,17 +147,17 @@ def _making_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
         if is_pinned:
             return place(made, Place.PINNED)
         if any(made is value for value in given):  # as as_tensor may
-            return made if device is None and not _has_default_device() else _copy_to_gpu(made)
+            return made if device is None and not has_default_device() else _copy_to_gpu(made)
         if wanted is Place.GPU:
             return operators.arrive(made, real.__name__, is_transfer=takes_data and all(map(is_on_host, given)))
-        if is_user_calling(or_layer=True) and (wanted or (device is None and not given and not _has_default_device())):
+        if is_user_calling(or_layer=True) and (wanted or (device is None and not given and not has_default_device())):
             return place(made, Place.HOST)
         return made if device is None else place(made, None)
 
     return _known_to_torchscript(make, real)
 
 
-def _has_default_device() -> bool:
+def has_default_device() -> bool:
     with suppress(Unsupported):
         return any(isinstance(mode, compat.DeviceMode) for mode in compat.function_modes())
     return True
@@ -208,7 +204,7 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(wanted, torch.Tensor) and is_on_host(wanted):
         return place(moved, Place.HOST) if moved is not tensor else _copy_to_gpu(moved)
     if isinstance(wanted, str | torch.device) and str(wanted) == "cpu" and is_user_calling():
-        copy = _copy_to_host(moved, non_blocking=non_blocking and bool(where))
+        copy = copy_to_host(moved, non_blocking=non_blocking and bool(where))
         return copy if where else _transfer(copy, None)
     return _copy_to_gpu(moved, non_blocking)
 
@@ -244,11 +240,11 @@ def _copy_to_gpu(tensor: torch.Tensor, non_blocking: bool = False, where: Place 
     return tensor if is_there else _transfer(tensor, where, non_blocking)
 
 
-def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **_: Any) -> torch.Tensor:
+def to_cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **_: Any) -> torch.Tensor:
     return _copy_to_gpu(tensor, non_blocking, Place.GPU)
 
 
-def _copy_to_host(tensor: torch.Tensor, *_: Any, non_blocking: bool = False, **__: Any) -> torch.Tensor:
+def copy_to_host(tensor: torch.Tensor, *_: Any, non_blocking: bool = False, **__: Any) -> torch.Tensor:
     if is_in_host_memory(tensor):
         return tensor
     return _transfer(tensor, Place.PINNED if non_blocking else Place.HOST, non_blocking)
@@ -301,6 +297,8 @@ def _false_property(real: Any, answer: Any) -> property:
             return answer
         return _HOST if is_pretending and answer is GPU else real.__get__(tensor)
 
+    with suppress(Unsupported):  # after a graph break, the compiler would take it for a function of the user's
+        compat.hide_from_compiler(get)
     return property(get)
 
 
@@ -308,58 +306,3 @@ def _data_ptr(tensor: torch.Tensor) -> int:
     if is_user_calling():
         remember(tensor)
     return TENSOR_BASE.data_ptr(tensor)  # type: ignore[no-any-return]
-
-
-# Classes that are called to make something.
-
-
-class _Constructor(type):
-    real: Any
-    make: Callable[..., Any]
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.make(*args, **kwargs)
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, cls.real)
-
-    def __getattr__(cls, name: str) -> Any:
-        return getattr(cls.real, name)
-
-
-def _constructor(real: Any, make: Callable[..., Any], **more: Any) -> _Constructor:
-    return _Constructor(real.__name__, (), {"real": real, "make": make, "__module__": "torch", **more})
-
-
-def _legacy_type(real: Any, where: Place) -> _Constructor:
-    """Such as torch.LongTensor, which also says on which device."""
-
-    def make(*args: Any, **kwargs: Any) -> Any:
-        made = real(*args, **kwargs | {"device": "cpu"} if "device" in kwargs else kwargs)
-        is_sure = not (torch.compiler.is_dynamo_compiling() or tensors_of(args))
-        return place(made, where) if is_sure else made
-
-    return _constructor(real, make, is_cuda=where is Place.GPU)
-
-
-def _constructed(tensor: torch.Tensor, *args: Any, **_: Any) -> None:
-    if type(tensor) is torch.Tensor and is_user_calling(or_layer=True) and not tensors_of(args):
-        place(tensor, None if _has_default_device() else Place.HOST)
-
-
-def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if dtype is None:
-        name: str = TENSOR_BASE.type(tensor)
-        return name if is_in_host_memory(tensor) else name.replace("torch.", "torch.cuda.")
-    if isinstance(dtype, torch.dtype) or not isinstance(kind := _type_named(dtype), _Constructor):
-        return TENSOR_BASE.type(tensor, dtype, *args, **kwargs)
-    return (_cuda if kind.is_cuda else _copy_to_host)(TENSOR_BASE.type(tensor, kind.real, *args, **kwargs))
-
-
-def _set_default_type(dtype: Any) -> None:
-    torch.set_default_dtype((kind := _type_named(dtype)).dtype)
-    torch.set_default_device("cuda" if kind.is_cuda else None)
-
-
-def _type_named(kind: Any) -> Any:
-    return pkgutil.resolve_name(kind) if isinstance(kind, str) else kind

@@ -14,7 +14,7 @@ import torch
 from ...compat import parallel_address
 from ...compat.triton import has_allocator
 from ...cuda.backend import MAX_GRID, Observer, Triple
-from ...errors import CompileError, KernelFault, KernelLabError, Unsupported, plural
+from ...errors import CompileError, KernelFault, KernelLabError, SilentFault, Unsupported, plural
 from ...locations import Location, callers_lines, is_users, jit_functions
 from ...spec.trace import Finding, SourceLine
 from ...tensors import byte_range, storages_of
@@ -227,7 +227,7 @@ class Launcher:
         advice = "Check its mask and offsets."
         if index < -(2**30):
             advice += " Offsets of 2**31 and more need tl.int64."
-        return KernelFault(
+        return SilentFault(
             f"Out-of-bounds {action} of {name}[{index}] in program {program}: {name} has {extent}.\n{place}\n{advice}"
         )
 

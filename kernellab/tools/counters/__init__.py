@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...cuda.gpus import TARGETS
+from ...cuda.gpus import target_like
 from ...errors import BadInput, Unsupported
 from ...run.job import Job
 from ...spec.estimate import LaunchEstimate, Moved, Unit
@@ -66,8 +66,7 @@ def aimed(settings: Settings, environment: Environment) -> Settings:
     """With this GPU as the target if it is a known one, so that there is an estimate to set the counters beside."""
     if environment.device == "cpu":
         raise BadInput("--counters reads a GPU's counters, and this runs on a CPU. The estimate has the same table.")
-    known = (key for key, gpu in TARGETS.items() if re.search(rf"\b{gpu.short_name}\b", environment.hardware))
-    return settings.model_copy(update={"target": settings.target or next(known, None)})
+    return settings.model_copy(update={"target": settings.target or target_like(environment.hardware)})
 
 
 def measure(harness: "Harness", job: Job) -> list[LaunchEstimate]:

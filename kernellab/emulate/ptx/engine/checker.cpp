@@ -5,7 +5,7 @@
 //
 // A stamp's time is that of its warp, which moves on whenever the warp lets others know of its past. Within a cluster,
 // knowledge is a Clock, with a time for each warp. Between clusters it is a graph of what fences have released. A warp
-// releases and acquires as a whole, and so does a cluster towards others. That can hide a race, and never makes one up.
+// releases and acquires as a whole, as a GPU runs a fence once for all the lanes that come to it together.
 #include <stddef.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -48,8 +48,14 @@ struct Shadow {
 
 struct Watched : Region { Shadow* shadow; };
 
-// Whoever knows of a node knows of its two parents, which are older, and of one cluster's accesses up to a time.
-struct Node { u32 left, right, cluster, time; };
+// Whoever knows of a node knows of its two parents, which are older, and of one cluster's accesses up to a clock.
+// Its last time is that of the latest fence, and holds for any access that is not known to be a certain warp's.
+struct Node { u32 left, right, cluster; Clock clock; };
+
+void merge(Clock& into, const Clock& clock) {
+    into.resize(MAX(into.size(), clock.size()));
+    for (size_t at = 0; at < clock.size(); at++) into[at] = MAX(into[at], clock[at]);
+}
 
 struct Count { i64 requests, actual, ideal; };
 
@@ -77,8 +83,30 @@ struct Watch {
     i64 loaded = 0, stored = 0;
 
     u32& owner(u32 time) { return owners[time / TicksInPage][time % TicksInPage / TicksInChunk]; }
-    u32 add_node(Node node) { return nodes.push_back(node), nodes.size() - 1; }
+    u32 add_node(Node node) { return nodes.push_back(std::move(node)), nodes.size() - 1; }
     u32 join(u32 left, u32 right) { return left && right && left != right ? add_node({left, right}) : left | right; }
+};
+
+// What a warp knows of other clusters. The graph is explored only as far as a question needs: under a lock, a few nodes.
+struct Explorer {
+    std::priority_queue<u32> unexplored;
+    std::unordered_set<u32> reached;
+    std::unordered_map<u32, Clock> known;  // by cluster
+
+    bool reach(u32 node) { return node && reached.insert(node).second && (unexplored.push(node), true); }
+
+    bool knows(Watch& watch, u32 time, u32 warp) {
+        const Clock& clock = known[watch.owner(time)];
+        auto is_known = [&] { return !clock.empty() && clock[warp] >= time; };
+        if (is_known() || unexplored.empty()) return is_known();
+        std::lock_guard guard(watch.mutex);
+        while (!is_known() && !unexplored.empty()) {
+            const Node& node = watch.nodes[unexplored.top()];
+            unexplored.pop(), reach(node.left), reach(node.right);
+            if (!node.clock.empty()) merge(known[node.cluster], node.clock);
+        }
+        return is_known();
+    }
 };
 
 struct Checker {
@@ -89,6 +117,10 @@ struct Checker {
         Clock known;
         u32 pairs[Lanes][Lanes];      // the same, after a __syncwarp of some of them
         std::vector<u32> has_stored;  // the lanes, by site
+        std::vector<std::pair<u32, u32>> acquired;  // times, each with a node for all that it had acquired by then
+        Explorer afar;
+        Clock published_clock;
+        u32 published;
     };
     struct Use { const Watched* region; int requests; };
     struct LoggedLoad { u64 cells; u32 offsets[Lanes], lanes; Stamp stamp; };
@@ -115,10 +147,8 @@ struct Checker {
     u32 proxied_floor = 0;
 
     Clock signals;  // what the cluster's strong stores have released to its own threads
-    u32 landed = 0, fenced = 0, published = 0, acquired = 0;
-    std::priority_queue<u32> unexplored;
-    std::unordered_set<u32> reached;
-    std::unordered_map<u32, u32> known_clusters;
+    Clock fenced;   // what any of its warps knew of at a fence
+    u32 landed = 0;
     std::unordered_set<u64> acquired_at;
 
     u32 tick(bool needs_new_chunk = false) {
@@ -155,20 +185,25 @@ struct Checker {
         return actor.has_pairs && other.thread / Lanes == own.thread / Lanes && other.time <= actor.pairs[own.thread % Lanes][other.thread % Lanes];
     }
 
-    // The graph is explored only as far as a question needs, which under a lock is a few nodes.
-    bool knows_afar(Stamp other) {
-        if (!acquired) return false;
-        u32& known = known_clusters[watch.owner(other.time)];
-        if (known >= other.time) return true;
-        std::lock_guard guard(watch.mutex);
-        while (known < other.time && !unexplored.empty()) {
-            Node node = watch.nodes[unexplored.top()];
-            unexplored.pop(), reach(node.left), reach(node.right);
-            if (node.time) known_clusters[node.cluster] = MAX(known_clusters[node.cluster], node.time);
+    // A Triton program is one, for all that its author can tell. triton/threads.py looks at its warps.
+    u32 time_known(u32 warp, u32 of) const { return warp == of || watch.request.is_triton ? now : MAX(floor, actors[warp].known[of]); }
+
+    // Gives the nodes that a warp has acquired, or has learnt of from the others.
+    void each_acquired(u32 warp, auto use) const {
+        for (u32 at = 0; at < actors.size(); at++) {
+            auto& acquired = actors[at].acquired;
+            auto after = std::upper_bound(acquired.begin(), acquired.end(), std::pair(time_known(warp, at), ~0u));
+            if (after != acquired.begin()) use((--after)->second);
         }
-        return known >= other.time;
     }
-    bool reach(u32 node) { return node && reached.insert(node).second && (unexplored.push(node), true); }
+
+    bool knows_afar(u32 warp, Stamp other) {
+        Explorer& afar = actors[warp].afar;
+        u32 theirs = watch.sites[other.site].flags & Async || watch.request.is_triton ? actors.size() : other.thread / Lanes;
+        if (afar.knows(watch, other.time, theirs)) return true;
+        each_acquired(warp, [&](u32 node) { afar.reach(node); });
+        return afar.knows(watch, other.time, theirs);
+    }
 
     // For a stamp that `knows_nearby` has denied. Strong accesses race only within a warp that counts on keeping in step.
     __attribute__((noinline)) void suspect(Warp& warp, Stamp own, Stamp other, u64 address, const Watched& region) {
@@ -178,7 +213,7 @@ struct Checker {
         if ((ours | theirs) & Async && !is_shared(address) && !is_far) return;  // its stamp is the issuing thread's
         if (ours & theirs & Strong && !(ours & theirs & Volatile && is_one_warp)) return;
         if (other.is_repeated && !(ours & Writes) && actors[warp.index].has_stored[other.site] & Bit[own.thread % Lanes]) return;
-        if (is_far && ((theirs & Strong && acquired_at.count(address)) || knows_afar(other))) return;
+        if (is_far && ((theirs & Strong && acquired_at.count(address)) || knows_afar(warp.index, other))) return;
         if (!reported.insert(u32(is_far) << 31 | own.site << 16 | other.site | is_one_warp << 15).second) return;
         record_pair(other.time == InFlight ? "unfinished copy" : "race", warp, own, other, address, region, is_far);
     }
@@ -446,45 +481,51 @@ void note_block_sync(Block& block) {
 
 void release(Warp& warp, Clock& clock) {
     Checker::Actor& actor = warp.checker->actors[warp.index];
-    clock.resize(actor.known.size());
-    for (size_t at = 0; at < clock.size(); at++) clock[at] = MAX(clock[at], actor.known[at]);
-    clock[warp.index] = warp.checker->close(actor);
+    merge(clock, actor.known), clock[warp.index] = warp.checker->close(actor);
 }
 
 void release_landed(Warp& warp, Clock& clock) { clock.resize(warp.cluster->warps.size() + 1), clock.back() = warp.checker->landed; }
 
-void acquire(Warp& warp, const Clock& clock) {
-    Clock& known = warp.checker->actors[warp.index].known;
-    for (size_t at = 0; at < clock.size(); at++) known[at] = MAX(known[at], clock[at]);
-}
+void acquire(Warp& warp, const Clock& clock) { merge(warp.checker->actors[warp.index].known, clock); }
 
 void note_fence(Warp& warp) {
     Checker& checker = *warp.checker;
-    if (checker.watch.has_signals) checker.fenced = checker.now, checker.published = 0, checker.move_all_on();
+    if (!checker.watch.has_signals) return;
+    checker.fenced.resize(checker.actors.size() + 1), checker.fenced.back() = checker.now;
+    for (u32 at = 0; at < checker.actors.size(); at++) checker.fenced[at] = MAX(checker.fenced[at], checker.time_known(warp.index, at));
+    checker.move_all_on();
 }
 
 void note_proxy_fence(Warp& warp) { release(warp, warp.checker->proxied), warp.checker->proxied_floor = warp.checker->floor; }
 
-// A relaxed or volatile store tells other clusters only of what came before the last fence.
+// A relaxed or volatile store tells other clusters only of what its warp knows of, and came before a fence.
 void before_signal(Warp& warp, u16 site, const u64* addresses, u32 active) {
     Checker& checker = *warp.checker;
     Watch& watch = checker.watch;
     if (!watch.has_signals) return;
     if (watch.sites[site].flags & Releases) note_fence(warp);
     release(warp, checker.signals);
-    if (!checker.fenced || is_shared(addresses[first_of(active)])) return;
+    if (checker.fenced.empty() || is_shared(addresses[first_of(active)])) return;
+    Checker::Actor& actor = checker.actors[warp.index];
+    Clock clock = checker.fenced;
+    for (u32 at = 0; at < checker.actors.size(); at++) clock[at] = MIN(clock[at], checker.time_known(warp.index, at));
     std::lock_guard guard(watch.mutex);
-    checker.published = checker.published ?: watch.add_node({checker.acquired, 0, u32(checker.cluster.number), checker.fenced});
+    if (clock != actor.published_clock) {
+        u32 earlier = 0;
+        checker.each_acquired(warp.index, [&](u32 node) { earlier = watch.join(earlier, node); });
+        actor.published = watch.add_node({earlier, 0, u32(checker.cluster.number), actor.published_clock = clock});
+    }
     EACH_OF(active) {
         u32& node = watch.released[addresses[lane] & AddressMask];
-        if (node != checker.published && watch.nodes[node].right != checker.published) node = watch.join(node, checker.published);
+        if (node != actor.published && watch.nodes[node].right != actor.published) node = watch.join(node, actor.published);
     }
 }
 
 // Any strong load whose value is used acquires, as NVIDIA's own samples count on that.
 void after_signal(Warp& warp, u16 site, const u64* addresses, u32 active) {
     Checker& checker = *warp.checker;
-    u32 &own = checker.actors[warp.index].known[warp.index], before = own;
+    Checker::Actor& actor = checker.actors[warp.index];
+    u32 &own = actor.known[warp.index], before = own;
     acquire(warp, checker.signals);
     if (checker.watch.sites[site].flags & Volatile) own = before;
     if (is_shared(addresses[first_of(active)])) return;
@@ -492,7 +533,9 @@ void after_signal(Warp& warp, u16 site, const u64* addresses, u32 active) {
     EACH_OF(active) {
         checker.acquired_at.insert(addresses[lane] & AddressMask);
         auto found = checker.watch.released.find(addresses[lane] & AddressMask);
-        if (found != checker.watch.released.end() && checker.reach(found->second)) checker.acquired = checker.watch.join(checker.acquired, found->second);
+        if (found == checker.watch.released.end() || !actor.afar.reach(found->second)) continue;
+        actor.acquired.emplace_back(actor.time, checker.watch.join(actor.acquired.empty() ? 0 : actor.acquired.back().second, found->second));
+        actor.is_open = true;
     }
 }
 
@@ -569,8 +612,9 @@ void begin_cluster(Checker& checker) {
     checker.unwritten.clear();
     for (const Watched& region : watch.regions) checker.unwritten.push_back((region.end - region.begin) >> checker.shadows[0].shift);
     checker.proxied_floor = checker.start, checker.proxied.resize(checker.actors.size() + 1);
-    checker.fenced = checker.published = checker.acquired = 0;
-    if (watch.has_signals) checker.unexplored = {}, checker.reached = {}, checker.known_clusters = {}, checker.acquired_at = {};
+    if (!watch.has_signals) return;
+    checker.fenced.clear(), checker.acquired_at = {};
+    for (Checker::Actor& actor : checker.actors) actor.acquired.clear(), actor.afar = {}, actor.published_clock.clear();
 }
 
 void free_checker(Checker* checker) {

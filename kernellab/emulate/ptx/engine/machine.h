@@ -66,7 +66,7 @@ struct Request {
     const Region* regions;
     i64 region_count, grid[3], block[3], cluster[3], shared_bytes;
     i64 most_resident;  // how many clusters the GPU holds at once
-    i64 is_checked, is_reversed;
+    i64 is_checked, is_reversed, is_triton;
     i64 only_bounds;    // no races are looked for, as their shadows would be as large as the tensors
     i64 is_replay;      // it prints nothing, gives up a long wait, and reverses only the threads of a block
     i64 spoiled_site, spoiled_bits;  // a load in which all warps but the first get those bits flipped

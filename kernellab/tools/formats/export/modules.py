@@ -126,7 +126,8 @@ class Behaviour:
 
 def behaviour(harness: "Harness", job: Job) -> Behaviour:
     from ....cuda.backend import Observations
-    from ....run.runner import may_have_backward, open_check
+    from ....run.correctness import open_check
+    from ....run.runner import may_have_backward
     from ...gradients import brings_backward
 
     with harness.device.observer.observing(Observations()), ExitStack() as subjects:
