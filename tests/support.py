@@ -10,6 +10,7 @@ import pytest
 
 import kernellab as kl
 from kernellab import host
+from kernellab.worker import Worker
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
@@ -49,6 +50,16 @@ def add(x, y, out, n, BLOCK: tl.constexpr):
 def run(x, y, out):
     add[(triton.cdiv(len(x), 128),)](x, y, out, len(x), BLOCK=128)
 """
+
+
+class PlayedGpu(Worker):
+    """It is on the CPU, and says that it is not."""
+
+    @property
+    def machine(self):
+        real = super().machine
+        gpu = real.environment.model_copy(update={"device": "cuda:0", "hardware": "NVIDIA A100-SXM4-80GB"})
+        return real.model_copy(update={"environment": gpu})
 
 
 def problem(source=ADD, axes="N=100", name="add", **options):

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..cuda.backend import Observations
 from ..cuda.gpus import target_like
-from ..errors import SilentFault
-from ..lang.failures import translate
-from ..spec.trace import Outcome, Status
+from ..errors import Unsupported
+from ..spec.trace import Status
 from ..worker import Worker
 from ..worker.interrupts import running
 from ..worker.messages import Stage, WorkerError
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from ..worker.harness import Harness
 
 _SECONDS, _MOST_BYTES = 10.0, 256 << 20
-_FOUND = "Its result on the GPU was right. Called again on the CPU, where each access is checked:"
+FOUND = "Its result on the GPU was right. Called again on the CPU, where each access is checked:"
 _SAMPLED = "At this size, races were not looked for, and stray reads only in a few blocks. Bench a smaller one too."
 
 
@@ -36,34 +35,37 @@ class EmulatedCheck:
         settings = job.settings.model_copy(update={"target": job.settings.target or self._target})
         try:
             with running(lambda: f"{job.describe()}, on the CPU"):
-                fault = self._worker.call(silent_fault, job.model_copy(update={"settings": settings}), is_whole)
-        except WorkerError as error:  # the GPU has shown that it runs, so the trouble is ours
-            if error.fault.status == Status.TIMEOUT and error.fault.activity.stage == Stage.RUNNING and is_whole:
+                self._worker.call(call_again, job.model_copy(update={"settings": settings}), is_whole)
+            passed.outcome.notes.extend([] if is_whole else [_SAMPLED])
+        except WorkerError as error:
+            if (fault := error.fault).is_silent:
+                failure = Attempt.of_fault(fault.model_copy(update={"message": f"{FOUND}\n{fault.message}"}))
+                return failure.model_copy(update={"printed": passed.printed})
+            if fault.status == Status.TIMEOUT and fault.activity.stage == Stage.RUNNING and is_whole:
                 self._too_large[name] = size
                 return self.after(job, passed)
-            reason = error.fault.message.partition("\n")[0]
-            passed.outcome.notes.append(f"Races and stray reads were not looked for, as that takes the CPU. {reason}")
-            return passed
-        if fault:
-            outcome = Outcome(status=Status.RUNTIME_ERROR, message=f"{_FOUND}\n{fault}")
-            return Attempt(outcome=outcome, printed=passed.printed)
-        passed.outcome.notes.extend([] if is_whole else [_SAMPLED])
+            passed.outcome.notes.append(not_checked(fault.message))
         return passed
 
 
-def silent_fault(harness: "Harness", job: Job, is_whole: bool) -> str | None:
+def not_checked(reason: str) -> str:
+    """The GPU has shown that the kernel runs, so any other trouble is ours."""
+    return "Races and stray reads were not looked for, as that takes the CPU. " + reason.partition("\n")[0]
+
+
+def call_again(harness: "Harness", job: Job, is_whole: bool) -> None:
     from .estimate import sample_for_faults
 
     harness.device.observer.fault = None
     try:
-        (_call_whole if is_whole else sample_for_faults)(harness, job)
-    except Exception as error:
-        if not isinstance(ours := translate(error), SilentFault):
-            raise
-        return f"{harness.announcer.step}\n{ours}".strip()
+        if is_whole:
+            _call_whole(harness, job)
+        elif job.definition.mesh:
+            raise Unsupported("This size is too large for it.")
+        else:
+            sample_for_faults(harness, job)
     finally:
         harness.release_memory()
-    return None
 
 
 def _call_whole(harness: "Harness", job: Job) -> None:

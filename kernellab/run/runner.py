@@ -231,7 +231,7 @@ class _Series:
         attempt.printed = self.worker.printed
         if attempt.is_tuned:
             attempt = self._with_other_configurations(job, attempt, save_failure_to)
-        if self._emulated and attempt.has_launched and job.settings.rules == "strict" and not job.definition.mesh:
+        if self._emulated and attempt.has_launched and job.settings.rules == "strict":
             attempt = self._emulated.after(job, attempt)
         return self._with_gradients(job, attempt, save_failure_to) if attempt.may_have_backward else attempt
 

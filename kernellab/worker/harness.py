@@ -11,7 +11,7 @@ from .. import compat, host
 from ..check.guards import Integrity, LateWork, TorchSwitches, exact_convolutions
 from ..cuda.backend import Observer
 from ..device.base import Device
-from ..errors import BadInput, CompileError, KernelFault, RewardHack, StrayWrite, Unsupported
+from ..errors import BadInput, CompileError, KernelFault, RewardHack, SilentFault, StrayWrite, Unsupported
 from ..lang.failures import describe, is_out_of_memory, lacks_hardware, translate
 from ..spec.trace import Status
 from .messages import Activity, Announcer, Fault, Role, Stage, WorkerError, parts_that_raised, status_of_failure
@@ -93,6 +93,7 @@ class Harness:
             activity=activity,
             parts=[] if status == Status.UNSUPPORTED else parts,
             bad_input=str(error) if isinstance(error, BadInput) else "",
+            is_silent=isinstance(error, SilentFault) and status == Status.RUNTIME_ERROR,
         )
 
 

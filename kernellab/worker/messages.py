@@ -159,9 +159,9 @@ class Machine(BaseModel):
 
     environment: Environment
     available_memory: int = sys.maxsize
+    """In bytes."""
     note: str = ""
     """Why it is not the device that one would expect."""
-    """In bytes."""
 
 
 class Fault(BaseModel):
@@ -174,6 +174,8 @@ class Fault(BaseModel):
     """Those that are to blame, of a call that has parts."""
     bad_input: str = ""
     """The error's own words, if it was a BadInput."""
+    is_silent: bool = False
+    """Whether a GPU would have let it by."""
     innermost_file: str = ""
     """Of the stack, if the worker died."""
 

@@ -103,6 +103,13 @@ def doubled(x):
     return torch.zeros(2, device=x.device) + 2 * x.to(torch.float32)
 
 
+def test_a_file_that_was_saved_on_a_gpu_loads(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
+    torch.save({"table": torch.arange(3)}, tmp_path / "table.pt")
+    table = torch.load(tmp_path / "table.pt")["table"]
+    assert table.is_cuda and table.tolist() == [0, 1, 2]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchs_compilers_still_work(gpu):
     x = torch.ones(2, device="cuda")

@@ -1,13 +1,12 @@
 """After a pass on a GPU. Without one, a worker plays it that is on the CPU and lets everything by."""
 
 import pytest
-from support import CUDA_ADD, TRITON_ADD, kernel, needs_triton, only, problem
+from support import ADD, CUDA_ADD, TRITON_ADD, PlayedGpu, kernel, needs_triton, only, problem
 
 import kernellab as kl
 from kernellab.run import emulated, runner
 from kernellab.run.job import Attempt
 from kernellab.spec.trace import Outcome
-from kernellab.worker import Worker
 
 # Each of these gives the right result on a GPU.
 STRAY_READ = CUDA_ADD.replace(
@@ -40,14 +39,6 @@ TUNED = "@triton.autotune([triton.Config({'BLOCK': 128}), triton.Config({'BLOCK'
 
 def passes(harness, job, is_probed, save_failure_to) -> Attempt:
     return Attempt(outcome=Outcome(status="PASSED"), has_launched=True)
-
-
-class PlayedGpu(Worker):
-    @property
-    def machine(self):
-        real = super().machine
-        gpu = real.environment.model_copy(update={"device": "cuda:0", "hardware": "NVIDIA A100-SXM4-80GB"})
-        return real.model_copy(update={"environment": gpu})
 
 
 @pytest.fixture
@@ -136,3 +127,11 @@ def test_a_kernel_that_is_too_slow_for_the_cpu_is_sampled_from_that_size_on(leni
     slow = "import time\n" + TRITON_ADD + "    time.sleep(1.5 * (len(x) == 2000))\n"
     notes = {trace.workload.axes["N"]: trace.evaluation.notes for trace in lenient(slow, "N=2000,1000,3000").traces}
     assert {size: bool(said) for size, said in notes.items()} == {1000: False, 2000: True, 3000: True}
+
+
+@needs_triton
+@pytest.mark.parametrize("ranks", ["turns", "processes"])
+def test_each_rank_of_a_sharded_kernel_is_called(lenient, ranks):
+    sharded = problem(ADD.replace("[N]", "[N] S[0]"), "N=2000", mesh=2)
+    results = kl.bench(kernel(PROGRAMS_RACE, sharded), device="cpu", check_only=True, ranks=ranks)
+    assert "Race at last[0]" in only(results).message

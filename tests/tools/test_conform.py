@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from support import kernel, needs_triton, problem, slow
+from support import PlayedGpu, kernel, needs_triton, problem, slow
 
 import kernellab as kl
 from kernellab.errors import BadInput
@@ -102,10 +102,27 @@ def test_cuda_passes_on_empty_samples_and_tells_of_dense_copies_and_warnings(dev
     assert not result.passed and not result.groups and result["clone", torch.float32].passed
 
 
-def test_a_race_fails_a_sample_whose_values_are_right():
-    copy = kernel(CUDA_COPY.replace("if (N < 0) last", "last"), problem(EXP.replace("exp()", "clone()")))
-    result = conform(copy, "clone", "cpu", dtypes=["float32"])
+def racing_copy():
+    return kernel(CUDA_COPY.replace("if (N < 0) last", "last"), problem(EXP.replace("exp()", "clone()")))
+
+
+def test_a_race_fails_a_sample_whose_values_are_right(device):
+    result = conform(racing_copy(), "clone", device, dtypes=["float32"])
     assert result.matrix == {"clone": {"float32": "failed"}} and "Race in shared memory" in str(result), result
+
+
+class PassingGpu(PlayedGpu):
+    def call(self, *_, **__):
+        return "passed", "", []
+
+
+def test_what_passes_on_a_gpu_fails_on_the_cpu_only_for_what_a_gpu_lets_by(monkeypatch):
+    monkeypatch.setattr("kernellab.tools.conform._SampleRunner.worker", lambda _: PassingGpu("cpu"))
+    result = conform(racing_copy(), "clone", dtypes=["float32"])
+    assert "Race in shared memory" in str(result) and "on the GPU was right" in str(result), result
+    assert "Race in shared memory" in result.failure().message
+    result = conform(lambda x: torch.cuda.cudart(), "exp")
+    assert result.passed and str(result).count("were not looked for") == 1, result
 
 
 def test_torchs_own_operators_pass_all_four_families(device):

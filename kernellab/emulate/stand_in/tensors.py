@@ -264,7 +264,9 @@ def _to_list(tensor: torch.Tensor) -> Any:
 def _loading_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        loaded, where = real(f, on_cpu(map_location), *args, **kwargs), _place_named(map_location)
+        is_as_saved = is_user_calling() and (map_location is None or isinstance(map_location, dict))
+        loaded = real(f, "cpu" if is_as_saved else on_cpu(map_location), *args, **kwargs)
+        where = _place_named(map_location)
         for tensor in tensors_of(loaded) if where and is_user_calling() else ():
             place(tensor, where)
         return loaded

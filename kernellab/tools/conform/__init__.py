@@ -18,9 +18,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 
 from ...errors import BadInput, KernelLabError, choices, quoted
+from ...run import emulated
 from ...spec.base import BITS, canonical_dtype
 from ...spec.settings import DEFAULT_BUILD_TIMEOUT, Settings
-from ...spec.trace import Status
+from ...spec.trace import Finding, Status
 from ...tensors import dtype_name
 from ...worker import Worker, keep_worker_ready
 from ...worker.harness import Harness
@@ -78,7 +79,7 @@ def conform(
     result = Conformance([], runner.replay)
     report = (lambda: progress(result)) if progress else lambda: None
     try:
-        with interruptible(), runner.worker() as worker:
+        with interruptible(), runner.worker() as worker, runner.cpu_worker() as on_cpu:
             result.hardware = worker.machine.environment.hardware
             operators = {operator.name: operator for operator in list_operators()}
             subjects, result.missing = assign(given, names, list(operators.values()))
@@ -88,7 +89,7 @@ def conform(
                 if run.obstacle:
                     continue
                 try:
-                    runner.fill(run, worker, report)
+                    runner.fill(run, worker, None if worker.machine.environment.device == "cpu" else on_cpu, report)
                 except KernelLabError as error:  # the other runs are still worth having
                     if len(result.runs) == 1:
                         raise
@@ -206,8 +207,11 @@ class _SampleRunner:
     def worker(self) -> Worker:
         return Worker(self.device, self.timeout, self.build_timeout)
 
-    def fill(self, run: Run, worker: Worker, progress: Callable[[], None]) -> None:
-        """Give the run its samples, and each sample its verdict."""
+    def cpu_worker(self) -> Worker:
+        return Worker("cpu", self.timeout, self.build_timeout, leave_spare=True)
+
+    def fill(self, run: Run, worker: Worker, on_cpu: Worker | None, progress: Callable[[], None]) -> None:
+        """Give the run its samples, and each sample its verdict. What passes on a GPU is called again `on_cpu`."""
         subject = self.subjects[run.op]
         # It stays true while a Kernel that is defined for another dtype has computed nothing in this one.
         refuses_dtype = subject.dtype not in (None, run.dtype)
@@ -232,13 +236,26 @@ class _SampleRunner:
                         hangs += 1
                 elif sample.elements and sample.verdict != Verdict.NOT_TAKEN:
                     refuses_dtype &= WRONG_DTYPE in sample.message
+                if on_cpu and sample.verdict == Verdict.PASSED and not self._recheck(on_cpu, sample, folder):
+                    on_cpu = None
                 progress()
         if refuses_dtype and not hangs:
             _set_aside(run, subject)
 
+    def _recheck(self, on_cpu: Worker, sample: Sample, folder: str) -> bool:
+        """Returns whether the CPU can run the kernel."""
+        _, message, _ = _judgement_of(answer := self._attempt(on_cpu, sample, folder, keeps=False))
+        if answer.fault.is_silent if isinstance(answer, WorkerError) else message.startswith("Race "):
+            sample.verdict, sample.message = Verdict.FAILED, f"{emulated.FOUND}\n{message}"
+        elif isinstance(answer, WorkerError):
+            sample.findings.append(Finding(kind="unchecked", message=emulated.not_checked(message)))
+            return False
+        return True
+
     def replay(self, sample: Sample) -> FailingCall:
         run = Run(sample.op, sample.dtype, "")
-        with _samples_on_disk(run, sample.index) as folder, self.worker() as worker:
+        open_worker = self.cpu_worker if sample.message.startswith(emulated.FOUND) else self.worker
+        with _samples_on_disk(run, sample.index) as folder, open_worker() as worker:
             verdict, message, _ = _judgement_of(self._attempt(worker, sample, folder, keeps=True))
             path = f"{folder}/{sample.index}"
             if os.path.exists(f"{path}.call"):
