@@ -103,8 +103,11 @@ def forget_places() -> None:
     _posing.places.clear()
 
 
+HOW_TO_MOVE = "Make it with device=x.device, or call .cuda() on its module, which moves only parameters and buffers."
+
+
 def on_host_message(name: str) -> str:
-    return f"{name} would be in the host's memory, which a GPU's kernel cannot reach. Make it with device=x.device."
+    return f"{name} would be in the host's memory, which a GPU's kernel cannot reach. {HOW_TO_MOVE}"
 
 
 # The tensors whose addresses users' code has taken. A kernel may reach these through a table of pointers.

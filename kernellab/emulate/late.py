@@ -1,10 +1,11 @@
 """Pinned and managed memory, which NumPy and C++ touch unseen. Here a GPU's results reach it as late as they may.
 
-While the host runs, the bytes that unfinished work has written are inverted, and those that it uses must not change.
+While the host runs, the bytes that unfinished work has written are as they were. Those that it uses must not change.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -26,12 +27,16 @@ class _Withheld(NamedTuple):
     """These two are masks of its bytes."""
     left: Any
     """What the used ones held when the host went on."""
+    landed: Any
+    """All its bytes, once the work is done."""
 
 
 class LateOrder(Order):
     def __init__(self, note: Callable[[list[Finding]], None]) -> None:
         super().__init__(note, follows=True)
         self._withheld: list[_Withheld] = []
+        self._seen: Mapping[footprints.Allocation, Any] = {}
+        """By the host, before the latest work."""
         self._timer: threading.Timer | None = None
         self._depth, self._is_polled = 0, False
 
@@ -41,7 +46,12 @@ class LateOrder(Order):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self.finish()
+        if not self._depth:
+            self._stop_timer()
+            self._seen = weakref.WeakKeyDictionary(
+                {each: footprints.contents(each).copy() for each in list(footprints.shared_with_host)}
+            )
+            self._land()
         self._depth += 1
         try:
             yield
@@ -51,10 +61,13 @@ class LateOrder(Order):
             self._withhold()
 
     def finish(self) -> None:
+        self._stop_timer()
+        self._land()
+
+    def _stop_timer(self) -> None:
         if timer := self._timer:
             timer.cancel()
             timer.join()
-        self._land()
 
     def _withhold(self) -> None:
         for allocation in list(footprints.shared_with_host):
@@ -64,8 +77,11 @@ class LateOrder(Order):
                     for begin, end in done.edges.reshape(-1, 2):
                         used[begin:end] = True
                         written[begin:end] |= done.writes
-                contents[written] ^= 0xFF
-                self._withheld.append(_Withheld(allocation, late[0].work.name, used, written, contents[used]))
+                landed, seen = contents.copy(), self._seen.get(allocation, ())
+                # An earlier call may have left the same result.
+                is_stale = len(seen) != len(landed) or (seen[written] == landed[written]).all()
+                contents[written] = ~landed[written] if is_stale else seen[written]
+                self._withheld.append(_Withheld(allocation, late[0].work.name, used, written, contents[used], landed))
         self._timer = threading.Timer(_PATIENCE_SECONDS, self._give_in) if self._withheld else None
         if self._timer:
             self._timer.start()
@@ -75,8 +91,9 @@ class LateOrder(Order):
         self._land()
 
     def _land(self) -> None:
+        ranges = []
         while self._withheld:
-            allocation, user, used, written, left = self._withheld.pop()
+            allocation, user, used, written, left, landed = self._withheld.pop()
             contents = footprints.contents(allocation)
             if (changed := contents[used] != left).any():
                 message = (
@@ -85,4 +102,7 @@ class LateOrder(Order):
                 )
                 self._note([Finding(kind="race", message=message)])
                 written[used] &= ~changed
-            contents[written] ^= 0xFF
+            edges = numpy.flatnonzero(numpy.diff(written, prepend=False, append=False)).reshape(-1, 2)
+            ranges += [(contents[begin:end], landed[begin:end]) for begin, end in edges]
+        for place, values in sorted(ranges, key=lambda pair: -len(pair[0])):  # a flag that is polled comes last
+            place[:] = values

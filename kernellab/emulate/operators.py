@@ -110,7 +110,7 @@ def _require_one_device(func: Any, args: Any, given: list[torch.Tensor]) -> None
     if any(is_in_host_memory(tensor) and tensor.dim() for tensor in given):
         raise KernelFault(
             f"{name} is given a tensor on the GPU and one that would be in the host's "
-            f"memory, which a GPU refuses. Make that with device=x.device.\n{callers_lines()}"
+            f"memory, which a GPU refuses. {gpu.HOW_TO_MOVE}\n{callers_lines()}"
         )
 
 

@@ -32,7 +32,6 @@ _NO_CPU_VERSION = re.compile(r"Could not run '(.+?)' with arguments from the 'CP
 _NO_GPU = re.compile(
     r"CUDA error: (CUDA driver version is insufficient|no CUDA-capable device)|Found no NVIDIA driver"
     r"|If capturable=True, params and state_steps must be on supported devices"
-    r"|Data-dependent assertion failed|Observed exception"  # with fullgraph=True, as `assert x.is_cuda` gives
 )
 # As Triton, ptxas and torch say it.
 _NO_HARDWARE = re.compile(

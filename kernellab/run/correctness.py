@@ -115,7 +115,8 @@ class CorrectnessCheck:
                 self._varied_round()
             if self.rounds.can_change and not self.is_slow:
                 self._draw()
-                self.round(self.judge(), "It passed on the first inputs, and fails on new values.")
+                with self._in_reverse():  # a block that waits too little reads what the last call left
+                    self.round(self.judge(), "It passed on the first inputs, and fails on new values.")
 
     def require_same_distribution(self) -> None:
         """If the reference is random. It comes after the timing, so that it also sees a kernel that has tired."""
@@ -147,6 +148,9 @@ class CorrectnessCheck:
     def sparing(self) -> AbstractContextManager[Any]:
         """The emulator's checker has seen the kernel at work by now, and a slow kernel is spared it."""
         return self._unchecked() if self.is_slow else nullcontext()
+
+    def _in_reverse(self) -> AbstractContextManager[Any]:
+        return self.harness.device.observer.in_reverse() if self.is_strict else nullcontext()
 
     def usual(self) -> Usual:
         if self._usual is None:
@@ -302,7 +306,7 @@ class CorrectnessCheck:
         preface = "It was right once, and is wrong on the same inputs again."
         if self.seen.traffic and "triton" in self.kernel.solution.spec.languages and self.is_strict:
             preface += " This time its programs started from the last, as they may on a GPU."
-        with self.sparing(), self.harness.device.observer.in_reverse() if self.is_strict else nullcontext():
+        with self.sparing(), self._in_reverse():
             again = self._passing_verdict(judge, call := self.call(), preface)
         differing = [name for name in bits if not torch.equal(bits[name], fingerprint(again.got[name]))]
         if differing and not judge.answer.is_random:

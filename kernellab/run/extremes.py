@@ -78,7 +78,7 @@ def _failing(has_products: bool, dtype: torch.dtype) -> Iterator[Extreme]:
 
 def _warning(has_products: bool, dtype: torch.dtype) -> Iterator[Extreme]:
     is_half = dtype == torch.float16
-    hint = "Comparisons, tl.max, tl.maximum and fmaxf drop a NaN that torch keeps."
+    hint = "Comparisons, tl.max, tl.maximum and fmaxf drop a NaN that torch keeps. A product with 0 spreads one."
     yield Extreme("a NaN in {}", _one_nan, hint, "NaN", keeps_nan=True)
     if dtype.itemsize > 2:  # what varies around the mean would be lost in 16 bits, or in a step of the tolerance
         step = max(4 * torch.finfo(dtype).eps, TF32 if has_products else 0)

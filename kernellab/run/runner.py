@@ -369,6 +369,7 @@ def evaluate(harness: "Harness", job: Job, is_probed: bool, save_failure_to: str
         performance = None if job.settings.check_only else PairedTiming(check, baseline).run()
         notes = list(performance.cautions) if performance else []
         check.require_same_distribution()
+        check.seen.has_launched |= any(".replay(" in source.content for source in job.solution.sources)  # unseen
         check.findings += _idleness(job, check.seen)
         return {"performance": performance, "notes": notes, "whole_block": _whole_block(job, check.seen)}
 

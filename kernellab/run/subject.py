@@ -4,21 +4,22 @@ A tool that calls or times a kernel in its own way, by ranks or by stages, subcl
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from .. import hooks, lang
+from .. import compat, hooks, lang
 from ..check.guards import PoisonedAllocations
 from ..check.judge import Judge, Verdict
 from ..device.base import Stopwatch
 from ..device.memory import Arena, Guard
 from ..errors import StrayWrite
 from ..lang.base import Built
-from ..lang.python import reference_solution
+from ..lang.python import compiles, reference_solution
 from ..lang.source import DIVISIBLE
 from ..spec.solution import Solution
 from ..spec.trace import Breakdown, Finding
@@ -26,6 +27,9 @@ from ..tensors import tensors_of
 from ..worker.harness import Harness
 from ..worker.messages import Role, Stage
 from .job import Job
+
+_T = TypeVar("_T")
+_REFUSAL = re.compile(r"assertion|Observed exception", re.IGNORECASE)
 
 
 @dataclass
@@ -115,6 +119,7 @@ class Subject:
         """Whose switches it runs under."""
         with harness.turn_of(role, self.owner, Stage.COMPILING):
             self.built = self._specialise(built)
+        self._function = _uncompiled_if_refused(self.built.function, harness, solution)
 
     @property
     def input_generator(self) -> Any:
@@ -127,7 +132,7 @@ class Subject:
         """`inputs` are in the `arena` already. `outputs` give only shapes and dtypes."""
         place = self.harness.device.torch_device
         passed = arena.outputs(outputs, place, poisoned) if self.built.takes_outputs else None
-        function = functools.partial(self.built.function, *inputs, *(passed or ()))
+        function = functools.partial(self._function, *inputs, *(passed or ()))
         return Call(function, list(inputs), passed, arena.guard() if guarded else [])
 
     @property
@@ -149,6 +154,26 @@ class Subject:
         return built.at(self.job.workload.axes)
 
 
+def _uncompiled_if_refused(function: Callable[..., _T], harness: Harness, solution: Solution) -> Callable[..., _T]:
+    """torch's compiler sees that tensors are on the CPU, so `assert x.is_cuda` fails there. Another fails again."""
+    if not (harness.device.emulates and compiles(solution)):
+        return function
+    is_refused = False
+
+    def call(*args: Any) -> _T:
+        nonlocal is_refused
+        try:
+            if not is_refused:
+                return function(*args)
+        except Exception as error:
+            if not (is_refused := bool(_REFUSAL.search(f"{type(error).__name__} {error}"))):
+                raise
+        with compat.without_compiler():
+            return function(*args)
+
+    return call
+
+
 def open_subject(harness: Harness, job: Job, solution: Solution, role: Role) -> closing[Subject]:
     definition, kind = job.definition, Subject
     if definition.forward:
@@ -164,5 +189,5 @@ def open_subject(harness: Harness, job: Job, solution: Solution, role: Role) -> 
             return lang.build(solution, definition, harness.device)
 
     # The tool has been imported before the kernel is loaded, so that the guards watch it too.
-    built = harness.load(role, solution.to_json(), build)
+    built = harness.load(role, solution.to_json(), _uncompiled_if_refused(build, harness, solution))
     return closing(kind(harness, job, solution, role, built))

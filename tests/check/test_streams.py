@@ -359,6 +359,15 @@ def test_host_code_must_wait_for_managed_and_pinned_memory(allocate):
     assert early.status == "INCORRECT_NUMERICAL" and "cudaStreamSynchronize:" in early.message, early.message
 
 
+def test_a_flag_that_host_code_polls_keeps_its_old_value_meanwhile():
+    source = "__global__ void tell(volatile int* flag) { __threadfence_system(); *flag = 1; }\n" + SHARING
+    source = source.replace("if (!shared) ALLOCATE", "static int* flag; if (!shared) ALLOCATE; *flag = 0")
+    source = source.replace("ALLOCATE", "cudaMallocHost(&shared, 4 * N), cudaMallocHost(&flag, 4)")
+    source = source.replace("WAIT", "tell<<<1, 1>>>(flag); while (!*(volatile int*)flag) {}")
+    result = only(kl.bench(kernel(source), device="cpu", budget=0))
+    assert result.status == "PASSED", result.message
+
+
 def test_host_code_may_poll_for_a_result():
     polls = "while (!(fabsf(((volatile float*)shared)[N - 1] - last) < 1e-3f))"
     last = (

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support import by_hand, kernel, observed
+from support import by_hand, kernel, observed, only, problem
 
+import kernellab as kl
 from kernellab.errors import KernelFault
 
 LAST_BLOCK = """if (t == 0) { x[1 + b] = b; FENCE; is_last = atomicAdd(flag, 1) == gridDim.x - 1; } __syncthreads();
@@ -65,6 +66,42 @@ def test_a_flag_orders_only_the_warps_that_have_met_the_one_that_sets_or_awaits_
     found, total = races(" ".join(code[step] for step in steps.split()))
     assert bool(found) == is_race
     assert "put __syncthreads()" in found[0] if is_race else total == sum(range(BLOCKS + 1))
+
+
+GATHERING = """__device__ int flags[8]; __device__ float parts[256];
+// launch: grid=1, block=8
+__global__ void reset() { RESET; }
+// launch: grid=8, block=32
+__global__ void k(const float* x, const float* y, float* out) {
+    int t = threadIdx.x, b = blockIdx.x;
+    volatile int* polled = flags;
+    parts[b * 32 + t] = x[b * 32 + t];
+    __syncthreads();
+    if (t == 0) { __threadfence(); SET; }
+    if (b < 7) return;
+    while (WAITS) {}
+    __threadfence();
+    __syncthreads();
+    for (int i = t; i < 256; i += 32) out[i] = parts[i] + y[i];
+}"""
+
+
+@pytest.mark.parametrize(
+    ("resets", "sets", "waits", "passes"),
+    [
+        (True, "polled[b] = 1", "t < 8 && !polled[t]", True),
+        (True, "atomicAdd(flags, 1)", "__ldcv(flags) < 8", True),
+        (False, "atomicAdd(flags, 1)", "*polled < 8", False),
+        (True, "atomicAdd(flags, 1)", "*polled < 4", False),
+        (True, "atomicAdd_block(flags, 1)", "*polled < 8", False),
+    ],
+)
+def test_the_last_block_must_wait_for_all_the_others(resets, sets, waits, passes):
+    source = GATHERING.replace("RESET", "flags[threadIdx.x] = 0" if resets else "")
+    gathering = kernel(source.replace("SET", sets).replace("WAITS", waits), problem(axes="N=256"))
+    found = only(kl.bench(gathering, device="cpu", check_only=True))
+    assert (found.status == "PASSED") == passes, found.message
+    assert passes or "Race in global memory" in found.message + str(found.findings)
 
 
 def test_a_flag_passes_on_only_what_its_own_warp_has_learnt():

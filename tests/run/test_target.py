@@ -187,7 +187,11 @@ def test_torchs_operators_refuse_a_mix_of_devices_where_a_gpu_does(result, is_re
     ("fullgraph", "body", "status"),
     [
         (False, "assert x.is_cuda and isinstance(x.device, torch.device); return x + y", "PASSED"),
-        (True, "assert x.is_cuda; return x + y", "UNSUPPORTED"),
+        (False, "assert x.device.type == 'cuda'; return x + y", "PASSED"),
+        (True, "assert x.is_cuda and y.is_cuda; return x + y", "PASSED"),
+        (True, "assert x.is_cuda and x.dim() == 2; return x + y", "RUNTIME_ERROR"),
+        (True, "assert x.is_cuda; return x - y", "INCORRECT_NUMERICAL"),
+        (True, "assert x.dim() == 1; torch._dynamo.graph_break(); return x + y", "RUNTIME_ERROR"),
         (True, "return x + y if x.is_cuda else y + x", "PASSED"),
         (True, "return x - y if x.device.type == 'cuda' else x + y", "INCORRECT_NUMERICAL"),
     ],
@@ -195,6 +199,26 @@ def test_torchs_operators_refuse_a_mix_of_devices_where_a_gpu_does(result, is_re
 def test_compiled_code_that_asks_where_its_tensors_are(fullgraph, body, status):
     found = verdict(f"@torch.compile(backend='eager', fullgraph={fullgraph})\ndef run(x, y):\n    {body}")
     assert found.status == status, found.message
+
+
+@pytest.mark.parametrize(
+    ("top", "result", "said"),
+    [
+        ("@torch.jit.script\ndef moved(w, x):\n    assert x.is_cuda\n    return w.to(x.device)", "moved(HOST, x)", ""),
+        ("def made(x):\n    with x.device:\n        return torch.zeros(100)", "made(x)", ""),
+        ("CPU = torch.device('cpu')", "HOST.to(torch.device(x.device))", ""),
+        ("CPU = torch.device('cpu')", "torch.zeros(100, device=torch.Generator('cuda').device)", ""),
+        ("CPU = torch.device('cpu')", "torch.zeros(\n100,\ndevice=CPU)", "host's memory"),
+        ("import copy", "copy.deepcopy(HOST)", "host's memory"),
+        ("import copy", "copy.deepcopy(HOST.cuda())", ""),
+        ("", "x.numpy().sum() * 0", "Tensor.cpu()"),
+        ("import numpy", "numpy.asarray(x).sum() * 0", "Tensor.cpu()"),
+        ("", "float(x.numpy(force=True).sum() + x.cpu().numpy().sum()) * 0", ""),
+    ],
+)
+def test_where_a_tensor_is_in_other_words(top, result, said):
+    found = verdict(f"HOST = torch.zeros(100)\n{top}\ndef run(x, y):\n    return x + y + {result}")
+    assert (found.status == "PASSED") == (not said) and said in found.message, found.message
 
 
 def test_a_subclass_that_cannot_be_watched_is_no_fault_of_the_kernels():

@@ -62,6 +62,7 @@ class Flags(IntFlag):
     MAY_BE_GLOBAL = 1024
     CONSTANT = 2048
     BY_ROWS = 4096
+    NEARBY = 8192
 
 
 @dataclass(frozen=True)
@@ -366,7 +367,9 @@ class Code:
             return self.op("shr.u64", time, 32) if name.endswith("_hi") else time
         if name.startswith(("%envreg", "%pm")):
             return 0
-        raise Lacking
+        raise Lacking(
+            "tiles of several warps, without block_tile_memory" if "reserved_smem" in name else f"a read of {name}"
+        )
 
 
 Rule: TypeAlias = Callable[[Code, Statement], None]

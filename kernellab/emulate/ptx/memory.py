@@ -62,9 +62,11 @@ def pointer_at(code: Code, text: str, space: str) -> Pointer:
 
 def _order(statement: Statement, flags: Flags) -> Flags:
     """With what .volatile, .relaxed, .acquire and .release add."""
-    if statement.name in ("atom", "red") or statement.one_of("volatile", "relaxed", "acquire", "release", "mmio"):
+    if statement.name in ("atom", "red") or statement.one_of("volatile", "relaxed", "acquire", "release", "mmio", "cv"):
         flags |= Flags.STRONG | (Flags.ACQUIRES if flags & Flags.READS else Flags.NONE)
-    if statement.one_of("release", "acq_rel") and not statement.one_of("cta", "cluster"):
+    if statement.one_of("cta", "cluster"):
+        flags |= Flags.NEARBY
+    elif statement.one_of("release", "acq_rel"):
         flags |= Flags.RELEASES
     return flags | Flags.VOLATILE if "volatile" in statement.modifiers else flags
 

@@ -273,7 +273,7 @@ class Report:
         return f"Without a GPU, kernellab cannot run {action.removeprefix('unsupported ')}.", ""
 
     def _mentions(self, word: str) -> bool:
-        return bool(self.program and self.program.mentions(rf"\b({word})\b"))
+        return bool(self.program and self.program.mentions(rf"\b{word}\b"))
 
     def _race(self, event: Event, who: str, action: str) -> tuple[str, str]:
         where = (
@@ -286,8 +286,11 @@ class Report:
             advice = "Blocks run in any order, and at once. Use atomicAdd, a second launch, or a fence before a flag."
             if "asynchronous copy" in earlier + later:
                 advice += " A TMA store has arrived only after a wait_group without .read."
-            elif self._mentions("__threadfence|memory_order_release|red.release|st.release"):
-                advice += " If one thread sets or awaits the flag for its block, put __syncthreads() before or after."
+            elif self.program and any(Flags.STRONG in site.flags for site in self.sites):
+                advice += (
+                    " Poll a flag by atomics or volatile loads, and reset it for each launch. "
+                    "If one thread sets or awaits it for its block, put __syncthreads() before or after."
+                )
             other = self._who(event.other_thread, event.other_block)
             return f"{where}: {earlier} by {other} and {later} by {who}.", advice
         barrier = "__syncwarp() or __syncthreads()" if self._is_one_warp(event) else "__syncthreads()"

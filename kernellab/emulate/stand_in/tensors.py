@@ -1,11 +1,13 @@
 """Tensors that are asked for on a GPU are made on the CPU, and say that they are on the GPU."""
 
 import functools
+import inspect
 import linecache
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 import torch
@@ -32,6 +34,8 @@ _FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty e
     ones_like rand rand_like randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor
     sparse_csr_tensor tensor tril_indices triu_indices zeros zeros_like"""
 _METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
+_TO_NUMPY = "numpy", "__array__"
+_SPELLED_HOST = r"""(?<![=!]= )torch\.device\(["']cpu["']\)"""
 _FIRST_GPU, _HOST = torch.device("cuda", 0), torch.device("cpu")
 
 
@@ -55,10 +59,10 @@ class FalseGpu(str):
         return not (isinstance(other, FalseGpu) or other == _FIRST_GPU)
 
     def __enter__(self) -> None:
-        """The CPU is the default device already."""
+        _FIRST_GPU.__enter__()
 
-    def __exit__(self, *_: Any) -> None:
-        pass
+    def __exit__(self, *error: Any) -> None:
+        _FIRST_GPU.__exit__(*error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch.device, ("cpu",)
@@ -92,7 +96,10 @@ def patches() -> Iterator[Patch]:
         yield compat.DeviceMode, "__init__", _defaulting_to_cpu(compat.DeviceMode.__init__)
     else:
         yield from refused_without(torch, "set_default_device", compat.DeviceMode, compat.device_constructors)
-    yield from refused_without(torch.jit, "script", compat.find_script_builtin, compat.register_script_builtin)
+    if compat.exists(compat.find_script_builtin, compat.register_script_builtin):
+        yield torch.jit, "script", _scripting(torch.jit.script)
+    else:
+        yield from refused_without(torch.jit, "script", compat.find_script_builtin, compat.register_script_builtin)
     for owner, names in ((torch, _FACTORIES), (torch.Tensor, _METHODS), (torch.fft, "fftfreq rfftfreq")):
         for name in names.split():
             yield owner, name, _making_on_cpu(getattr(owner, name))
@@ -106,6 +113,8 @@ def patches() -> Iterator[Patch]:
     yield torch.nn.Module, "to", _moving_module(torch.nn.Module.to)
     for name in ("trace", "trace_module"):  # torch's tracer fails on a number under any mode
         yield torch.jit, name, compat.without_dispatch_modes()(getattr(torch.jit, name))
+    yield torch.Tensor, "__deepcopy__", _copying_place(torch.Tensor.__deepcopy__)
+    yield from for_users(torch.Tensor, {name: _on_host_only(getattr(torch.Tensor, name)) for name in _TO_NUMPY})
     yield torch, "load", _loading_on_cpu(torch.load)
     yield torch.Tensor, "pin_memory", lambda tensor, *_, **__: place(tensor.clone(), Place.PINNED)
     yield from for_users(torch.Tensor, {"is_pinned": lambda tensor, *_: place_of(tensor) is Place.PINNED})
@@ -120,17 +129,19 @@ def _place_named(device: Any) -> Place | None:
     """torch.device(x.device) is the CPU too, as is a GPU's device in torch's own code. So the host must be named."""
     if on_cpu(device) is not device:
         return Place.GPU
-    if device is _HOST or (
-        type(device) is torch.device and device == _HOST and _names_host(sys._getframe(2).f_code.co_filename)
-    ):
-        return Place.HOST
-    return Place.HOST if type(device) is str and device == "cpu" else None
+    if type(device) is torch.device and device == _HOST and device is not _HOST:
+        caller = sys._getframe(2)
+        return Place.HOST if _names_host(caller.f_code, caller.f_lasti) else None
+    return Place.HOST if device is _HOST or (type(device) is str and device == "cpu") else None
 
 
 @functools.cache
-def _names_host(file: str) -> bool:
-    """A torch.device cannot be watched as it is made, so this goes by the source."""
-    return bool(re.search(r"""(?<![=!])[=(] ?torch\.device\(["']cpu["']\)""", "".join(linecache.getlines(file))))
+def _names_host(code: CodeType, offset: int) -> bool:
+    """A torch.device cannot be watched as it is made, so this goes by the source of the call, and of its names."""
+    lines, (first, last, *_) = linecache.getlines(code.co_filename), list(code.co_positions())[offset // 2]
+    names = re.findall(rf"(\w+)(?:: [\w.]+)? ?= ?{_SPELLED_HOST}", "".join(lines))
+    used = (rf"(?<![\w.])(self\.)?{name}\b(?! ?=)" for name in names)
+    return bool(first and re.search("|".join([_SPELLED_HOST, *used]), "".join(lines[first - 1 : last])))
 
 
 def _making_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
@@ -272,6 +283,31 @@ def _loading_on_cpu(real: Callable[..., Any]) -> Callable[..., Any]:
         return loaded
 
     return load
+
+
+def _scripting(real: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript sees that tensors are on the CPU. What could tell is still compiled, for its errors."""
+
+    @functools.wraps(real)
+    def script(obj: Any, *args: Any, **kwargs: Any) -> Any:
+        scripted = real(obj, *args, **kwargs if args[1:] else {"_frames_up": 1} | kwargs)
+        could_tell = inspect.isfunction(obj) and re.search(r"cuda|\.device|type_as|\.to\(", inspect.getsource(obj))
+        return obj if could_tell and is_user_calling() else scripted
+
+    return script
+
+
+def _copying_place(real: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda tensor, memo: place(real(tensor, memo), place_of(tensor))
+
+
+def _on_host_only(real: Callable[..., Any]) -> Callable[..., Any]:
+    def to_numpy(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if streams.current_order() and place_of(tensor) is Place.GPU and not kwargs.get("force"):
+            raise TypeError("NumPy cannot read a tensor that is on the GPU. Use Tensor.cpu() first.")
+        return real(tensor, *args, **kwargs)
+
+    return to_numpy
 
 
 def _defaulting_to_cpu(real: Callable[..., None]) -> Callable[..., None]:

@@ -205,13 +205,13 @@ struct Checker {
         return afar.knows(watch, other.time, theirs);
     }
 
-    // For a stamp that `knows_nearby` has denied. Strong accesses race only within a warp that counts on keeping in step.
+    // For a stamp that `knows_nearby` has denied. Strong accesses race only where a warp counts on keeping in step.
     __attribute__((noinline)) void suspect(Warp& warp, Stamp own, Stamp other, u64 address, const Watched& region) {
         u32 ours = watch.sites[own.site].flags, theirs = watch.sites[other.site].flags;
         bool is_far = is_foreign(other, !is_shared(address)), is_one_warp = !is_far && own.thread / Lanes == other.thread / Lanes;
         if (!((ours | theirs) & Writes)) return;
         if ((ours | theirs) & Async && !is_shared(address) && !is_far) return;  // its stamp is the issuing thread's
-        if (ours & theirs & Strong && !(ours & theirs & Volatile && is_one_warp)) return;
+        if (ours & theirs & Strong && !(ours & theirs & Volatile && is_one_warp && is_shared(address))) return;
         if (other.is_repeated && !(ours & Writes) && actors[warp.index].has_stored[other.site] & Bit[own.thread % Lanes]) return;
         if (is_far && ((theirs & Strong && acquired_at.count(address)) || knows_afar(warp.index, other))) return;
         if (!reported.insert(u32(is_far) << 31 | own.site << 16 | other.site | is_one_warp << 15).second) return;
@@ -505,7 +505,7 @@ void before_signal(Warp& warp, u16 site, const u64* addresses, u32 active) {
     if (!watch.has_signals) return;
     if (watch.sites[site].flags & Releases) note_fence(warp);
     release(warp, checker.signals);
-    if (checker.fenced.empty() || is_shared(addresses[first_of(active)])) return;
+    if (checker.fenced.empty() || watch.sites[site].flags & Nearby || is_shared(addresses[first_of(active)])) return;
     Checker::Actor& actor = checker.actors[warp.index];
     Clock clock = checker.fenced;
     for (u32 at = 0; at < checker.actors.size(); at++) clock[at] = MIN(clock[at], checker.time_known(warp.index, at));

@@ -24,6 +24,7 @@ enum SiteFlags : u32 {
     Strong = 4,  // an atomic, or a volatile, relaxed, acquiring or releasing access
     Volatile = 8, Acquires = 16, Releases = 32, Async = 64, Uncounted = 128, InLibrary = 256, MayBeShared = 512, MayBeGlobal = 1024,
     Constant = 2048, ByRows = 4096,  // the latter of ldmatrix and stmatrix
+    Nearby = 8192,                   // its scope is the block or the cluster
 };
 
 // Instructions of one kind on one line. `roots` has a bit for each parameter or variable that their addresses come from.
