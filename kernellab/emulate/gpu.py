@@ -1,7 +1,10 @@
 """The GPU that kernels believe they have: which it is, the memory that it can reach, and 16-bit products."""
 
 import functools
+import linecache
+import re
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +19,7 @@ from ..compat import is_in_compiled_function, tree_map_only
 from ..cuda import gpus
 from ..cuda.backend import Observer, Recorder
 from ..errors import KernelFault
+from ..locations import is_users
 from ..tensors import byte_range, has_storage
 from . import footprints, streams
 
@@ -76,7 +80,13 @@ def multiprocessors(observer: Observer | None) -> int:
 def place_of(value: Any) -> Place | None:
     """Compiled code drops a move to the GPU as doing nothing, so a tensor of the host's may have moved in there."""
     where = _posing.places.get(value.untyped_storage()) if _posing.places and has_storage(value) else None
-    return place_of(place(value, None)) if where is Place.HOST and is_in_compiled_function() else where
+    may_have_moved = where is Place.HOST and is_in_compiled_function() and _callers_move_tensors()
+    return place_of(place(value, None)) if may_have_moved else where
+
+
+def _callers_move_tensors() -> bool:
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
+    return any(_MOVE.search("".join(linecache.getlines(file))) for file in files if is_users(file))
 
 
 def is_on_host(value: Any) -> bool:
@@ -103,6 +113,7 @@ def forget_places() -> None:
     _posing.places.clear()
 
 
+_MOVE = re.compile(r"\.to\((?!torch\.[bfiul]|dtype|\w+\.dtype\))|\.cuda\(|\.type(_as)?\(|as_tensor|asarray")
 HOW_TO_MOVE = "Make it with device=x.device, or call .cuda() on its module, which moves only parameters and buffers."
 
 

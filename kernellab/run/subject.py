@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from ..device.base import Stopwatch
 from ..device.memory import Arena, Guard
 from ..errors import StrayWrite
 from ..lang.base import Built
+from ..lang.failures import translate
 from ..lang.python import compiles, reference_solution
 from ..lang.source import DIVISIBLE
 from ..spec.solution import Solution
@@ -29,7 +30,7 @@ from ..worker.messages import Role, Stage
 from .job import Job
 
 _T = TypeVar("_T")
-_REFUSAL = re.compile(r"assertion|Observed exception", re.IGNORECASE)
+_REFUSAL = re.compile(r"assertion|Observed exception|needs a real GPU", re.IGNORECASE)
 
 
 @dataclass
@@ -119,7 +120,6 @@ class Subject:
         """Whose switches it runs under."""
         with harness.turn_of(role, self.owner, Stage.COMPILING):
             self.built = self._specialise(built)
-        self._function = _uncompiled_if_refused(self.built.function, harness, solution)
 
     @property
     def input_generator(self) -> Any:
@@ -132,7 +132,7 @@ class Subject:
         """`inputs` are in the `arena` already. `outputs` give only shapes and dtypes."""
         place = self.harness.device.torch_device
         passed = arena.outputs(outputs, place, poisoned) if self.built.takes_outputs else None
-        function = functools.partial(self._function, *inputs, *(passed or ()))
+        function = functools.partial(self.built.function, *inputs, *(passed or ()))
         return Call(function, list(inputs), passed, arena.guard() if guarded else [])
 
     @property
@@ -160,16 +160,17 @@ def _uncompiled_if_refused(function: Callable[..., _T], harness: Harness, soluti
         return function
     is_refused = False
 
-    def call(*args: Any) -> _T:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> _T:
         nonlocal is_refused
         try:
             if not is_refused:
-                return function(*args)
+                return function(*args, **kwargs)
         except Exception as error:
-            if not (is_refused := bool(_REFUSAL.search(f"{type(error).__name__} {error}"))):
+            if not (is_refused := bool(_REFUSAL.search(f"{type(error).__name__} {error} {translate(error)}"))):
                 raise
         with compat.without_compiler():
-            return function(*args)
+            return function(*args, **kwargs)
 
     return call
 
@@ -190,4 +191,5 @@ def open_subject(harness: Harness, job: Job, solution: Solution, role: Role) -> 
 
     # The tool has been imported before the kernel is loaded, so that the guards watch it too.
     built = harness.load(role, solution.to_json(), _uncompiled_if_refused(build, harness, solution))
+    built = replace(built, function=_uncompiled_if_refused(built.function, harness, solution))
     return closing(kind(harness, job, solution, role, built))

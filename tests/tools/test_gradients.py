@@ -178,3 +178,12 @@ def test_substitute_can_train_with_the_kernels_own():
     plain = product("def run(x, y): return (x * y).detach()")
     with pytest.raises(ValueError, match="no backward of its own"), kl.substitute({"mul": plain}, backward=True):
         torch.mul(x, y)
+
+
+@pytest.mark.parametrize(("backward", "status"), [(RIGHT, "PASSED"), ("return dy, dy[0]", "INCORRECT_NUMERICAL")])
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_code_may_ask_for_a_gpu(backward, status, fullgraph):
+    compiled = f"@torch.compile(backend='aot_eager', fullgraph={fullgraph})\ndef run(x, y):\n    assert x.is_cuda"
+    source = FUNCTION.format(backward).replace("def run(x, y):", compiled)
+    results = kl.bench(product(source), device="cpu", check_only=True)
+    assert only(results).status == status and "gradient" in repr(results), results

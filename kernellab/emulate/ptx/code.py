@@ -367,9 +367,7 @@ class Code:
             return self.op("shr.u64", time, 32) if name.endswith("_hi") else time
         if name.startswith(("%envreg", "%pm")):
             return 0
-        raise Lacking(
-            "tiles of several warps, without block_tile_memory" if "reserved_smem" in name else f"a read of {name}"
-        )
+        raise Lacking("a tile of over 32 threads" if "reserved_smem" in name else f"a read of {name}")
 
 
 Rule: TypeAlias = Callable[[Code, Statement], None]
