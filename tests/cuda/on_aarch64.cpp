@@ -32,7 +32,11 @@ int main() {
     u32* tensor = next_part<u32>(&words);
     regions[0] = {parameters[0] = u64(tensor), u64(tensor + words)};
     auto report = [](const Event* event) { fprintf(stderr, "%s in block %ld\n", event->kind, event->block); };
-    Request request = {&kernel, (char*)parameters, regions, region_count, {1, 1, 1}, {32, 1, 1}, {1, 1, 1}, 2048, 1, 0, 0, 0, 0, -1, 0, 1, 0, 1, nullptr, nullptr, nullptr, report};
+    Request request = {
+        .kernel = &kernel, .parameters = (char*)parameters, .regions = regions, .region_count = region_count,
+        .grid = {1, 1, 1}, .block = {32, 1, 1}, .cluster = {1, 1, 1}, .shared_bytes = 2048, .most_resident = 1,
+        .spoiled_site = -1, .threads = 1, .cluster_count = 1, .report = report,
+    };
     kernellab_launch(&request);
     fwrite(tensor, sizeof *tensor, words, stdout);
     request.is_checked = 1, request.grid[0] = request.cluster_count = 2;
