@@ -14,7 +14,7 @@
 
 #include <sched.h>
 
-enum { CELL = 64, CELLS_PER_LOCK = 16, SLICE = 256, CHUNK = 1 << 16, CHUNKS = 1 << 12, LOOK_BACK = 8, HELD = 128, REVISITS = 64, SPINS = 2000 };
+enum { CELL = 64, CELLS_PER_LOCK = 8, SLICE = 256, CHUNK = 1 << 16, CHUNKS = 1 << 12, LOOK_BACK = 8, HELD = 128, REVISITS = 64, SPINS = 2000 };
 
 /* `segment` is the node for what the program did between two of its releases. */
 typedef struct { u64 elements; u32 next, program, segment, site : 31, is_atomic : 1; } Touch;
@@ -318,12 +318,15 @@ INLINE void touch_run(Watcher *W, Shadow *shadow, int site, i64 element, i64 cou
         unlock(&W->races->order_lock);
     }
     const int shift = shadow->shift;
+    /* Under a kernel's lock, another core has touched all this last, as a rule. So it is asked for at once. */
+    for (u64 at = element; W->segment && !from && at < element + count; at += CELL)
+        __builtin_prefetch(&shadow->cells[at / CELL], 1), __builtin_prefetch(guard_of(shadow, at), 1);
     for (u64 start = element, end, last = element + count; start < last; start = end) {
         end = MIN(last, (start | CELL * CELLS_PER_LOCK - 1) + 1);
         int *guard = guard_of(shadow, start);
         lock(guard);
         for (const Cell *cell = &shadow->cells[start / CELL]; W->segment && cell <= &shadow->cells[(end - 1) / CELL]; cell++)
-            if (cell->writes) __builtin_prefetch(touch_at(W, cell->writes), 1);  /* another core has them, as a rule */
+            if (cell->writes) __builtin_prefetch(touch_at(W, cell->writes), 1);
         for (u64 at = start, here; at < end && !is_over(W->races); at += here) {
             here = MIN(CELL - at % CELL, end - at);
             u64 elements = ~0ULL >> (CELL - here) << at % CELL;
@@ -333,6 +336,8 @@ INLINE void touch_run(Watcher *W, Shadow *shadow, int site, i64 element, i64 cou
             if (count == 1 && !is_atomic && note_lone(W, shadow, cell, elements, site, from != 0)) continue;
             if (cell->has_lone) list_lone(W, shadow, cell, elements & (cell->written | cell->read));
             if (!from) {
+                for (int byte = 0; W->segment && byte < here << shift; byte += 64)  /* or the store that follows would wait for them */
+                    __builtin_prefetch((char *)shadow->begin + (at << shift) + byte, 1);
                 check_read(W, shadow, cell, elements, site, is_atomic);
                 continue;
             }
@@ -492,7 +497,9 @@ void kl_begin_atomic(Program *P, Access access, i64 address) {
     if (is_watched(P, access)) watch(P, access, address, 1, 0, 1);
     const Shadow *shadow = shadow_with_updates(P, access, address);
     if (shadow) lock(guard_of(shadow, (address - shadow->begin) >> shadow->shift));
-    if (passes_signals(P, access, address)) lock(&P->watcher->races->order_lock);
+    if (!passes_signals(P, access, address)) return;
+    __builtin_prefetch((void *)address, 1);
+    lock(&P->watcher->races->order_lock);
 }
 
 static void pass_signal(Watcher *W, i64 address, int order, int is_scalar) {
