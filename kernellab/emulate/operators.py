@@ -38,6 +38,15 @@ def checked_call(arguments: Any, observer: Observer) -> Iterator[None]:
         )
 
 
+@contextmanager
+def without_other_modes() -> Iterator[Any]:
+    """Code that switches the modes off, as to build a KernelBench model, still makes its tensors in some place."""
+    with without_dispatch_modes() as modes:
+        was_following = any(isinstance(mode, _FollowingOperators) for mode in modes)
+        with _FollowingOperators() if was_following else nullcontext():
+            yield modes
+
+
 def note_written(name: str, tensors: list[torch.Tensor]) -> None:
     with streams.work(name) as working:
         working.accesses += [footprints.of_tensor(tensor, True) for tensor in tensors if working.is_followed]

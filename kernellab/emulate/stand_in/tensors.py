@@ -96,6 +96,8 @@ def patches() -> Iterator[Patch]:
         yield compat.DeviceMode, "__init__", _defaulting_to_cpu(compat.DeviceMode.__init__)
     else:
         yield from refused_without(torch, "set_default_device", compat.DeviceMode, compat.device_constructors)
+    if compat.exists(switch_off := compat.without_dispatch_modes):
+        yield from for_users(sys.modules[switch_off.__module__], {switch_off.__name__: operators.without_other_modes})
     if compat.exists(compat.find_script_builtin, compat.register_script_builtin):
         yield torch.jit, "script", _scripting(torch.jit.script)
     else:

@@ -369,6 +369,13 @@ def test_model_new_that_does_not_fit(block):
     assert "Or define run" in message
 
 
+def doubled_layer(init, forward):
+    layer = "self.a = nn.Linear(3, 8, bias=False)"
+    new = text(f"return {forward}", f"{layer}; {init}").replace("class Model", "class ModelNew")
+    kernel = kl.kernel(new, converted(text("return 2 * self.a(x)", layer)))
+    return only(kl.bench(kernel, device="cpu", check_only=True))
+
+
 @pytest.mark.parametrize(
     ("init", "forward", "status"),
     [
@@ -382,8 +389,22 @@ def test_model_new_that_does_not_fit(block):
     ],
 )
 def test_model_new_may_have_tensors_of_its_own_unless_they_come_from_the_weights(init, forward, status):
-    layer = "self.a = nn.Linear(3, 8, bias=False)"
-    new = text(f"return {forward}", f"{layer}; {init}").replace("class Model", "class ModelNew")
-    kernel = kl.kernel(new, converted(text("return 2 * self.a(x)", layer)))
-    result = only(kl.bench(kernel, device="cpu", check_only=True))
+    result = doubled_layer(init, forward)
     assert result.status == status and (status == "PASSED" or "constructor cannot prepare" in result.message)
+
+
+@pytest.mark.parametrize(
+    ("init", "scale", "status"),
+    [
+        ("self.two = torch.ones(8) * 2", "self.two", "RUNTIME_ERROR"),
+        ("self.two = torch.full_like(self.a.weight[:, 0], 2)", "self.two", "RUNTIME_ERROR"),
+        ("self.two = torch.ones(8) * 2", "self.two.to(x.device)", "PASSED"),
+        ("self.two = torch.ones(8).cuda() * 2", "self.two", "PASSED"),
+        ("self.two = torch.ones(()) * 2", "self.two", "PASSED"),
+        ("self.register_buffer('two', torch.ones(8) * 2)", "self.two", "PASSED"),
+        ("self.two = nn.Parameter(torch.ones(8) * 2)", "self.two", "PASSED"),
+    ],
+)
+def test_what_model_new_computes_in_its_constructor_is_on_the_host_until_it_is_moved(init, scale, status):
+    result = doubled_layer(init, f"self.a(x) * {scale}")
+    assert result.status == status and (status == "PASSED" or "in the host's memory" in result.message)
