@@ -129,16 +129,34 @@ class Ceilings:
             if whole_files(entry):
                 best, expires = json.loads((entry / _FILE).read_text())
             if time.time() > expires:
-                disturbances = self._device.monitor()
-                with self._device.steady():
-                    best = max(measure(argument), best)
-                expires = time.time() + (_KEPT_IF_DISTURBED_SECONDS if list(disturbances()) else _KEPT_SECONDS)
+                rate, was_disturbed = self._measured(functools.partial(measure, argument))
+                best = max(rate, best)
+                expires = time.time() + (_KEPT_IF_DISTURBED_SECONDS if was_disturbed else _KEPT_SECONDS)
                 try:
                     put(entry, _FILE, json.dumps([best, expires]).encode())
                 except CacheError:
                     CacheError.latest = None  # the run needs only the figure
             self._known[name] = best
         return self._known[name]
+
+    def _measured(self, measure: Callable[[], float]) -> tuple[float, bool]:
+        """The rate, and whether other work disturbed it.
+
+        On a busy CPU every parallel call can wait a time slice for one of its threads, which makes a short probe a
+        thousand times slower. A single thread waits for no other, so it is tried too.
+        """
+        import torch
+
+        disturbances, threads, alone = self._device.monitor(), torch.get_num_threads(), 0.0
+        with self._device.steady():
+            together = measure()
+        if self._device.torch_device.type == "cpu" and threads > 1:
+            torch.set_num_threads(1)
+            try:
+                alone = measure()
+            finally:
+                torch.set_num_threads(threads)
+        return max(together, alone), alone > 2 * together or any(disturbances())
 
 
 ceilings_of = functools.cache(Ceilings)

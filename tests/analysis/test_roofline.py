@@ -14,6 +14,8 @@ from kernellab.analysis import roofline
 from kernellab.analysis.roofline import Ceilings
 from kernellab.cuda.gpus import TARGETS
 from kernellab.device import open_device
+from kernellab.device.base import Reading
+from kernellab.device.cpu import CpuDevice
 from kernellab.errors import BadInput
 from kernellab.run.results import Record
 from kernellab.spec.trace import Ceiling, Cost, Traffic
@@ -44,8 +46,10 @@ def test_a_run_has_its_figures_everywhere_and_keeps_its_target(device):
     made = kl.bench(kernel(source, problem(axes="N=100,50000")), device=device, target="l4", **QUICK)
     record, light = made.records()[1], made.traces[1].evaluation.speed_of_light
     ours, theirs, least = record["latency_ms"], record["baseline_latency_ms"], record["bound_ms"]
-    assert (record["flops"], record["least_bytes"], record["limit"]) == (50_000, 600_000, "memory")
-    assert least == pytest.approx(600_000e3 / light.bound.ceiling.bytes_per_s)
+    assert (record["flops"], record["least_bytes"]) == (50_000, 600_000)
+    ceiling = light.bound.ceiling  # as measured just now, so either may be the limit
+    bounds = {"memory": 600_000e3 / ceiling.bytes_per_s, "compute": 50_000e3 / ceiling.flops_per_s}
+    assert least == pytest.approx(max(bounds.values())) == bounds[record["limit"]]
     assert (record["gb_per_s"], record["flops_per_s"]) == pytest.approx((0.6 / ours, 5e7 / ours))
     assert record["share_of_ceiling"] == pytest.approx(least / ours)
     assert record["sol_score"] == roofline.score(ours, theirs, least)
@@ -140,6 +144,31 @@ def test_a_ceiling_is_measured_once_and_again_when_its_file_is_stale_or_damaged(
     assert ceiling().flops_per_s > 1e8
     cache.put(file.parent, file.name, json.dumps([7, 0]).encode())
     assert ceiling().flops_per_s > 1e8
+
+
+@pytest.mark.parametrize(("together_ms", "best_ms", "days_kept"), [(1, 1, 30), (3, 2, 30), (2000, 2, 0)])
+def test_threads_that_wait_for_a_core_do_not_lower_the_ceiling(together_ms, best_ms, days_kept, tmp_path, monkeypatch):
+    class Clocked(CpuDevice):
+        def stopwatch(self, cache):
+            return lambda call: Reading(together_ms if torch.get_num_threads() > 1 else 2, call())
+
+        def cache_bytes(self):
+            return 2**16
+
+        def monitor(self):
+            return list  # as when a virtual machine's host takes the core
+
+    monkeypatch.setenv("KERNELLAB_CACHE", str(tmp_path))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        ceiling = Ceilings(Clocked()).over(Cost(bytes=1000), "cold")
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    assert (ceiling.flops_per_s, ceiling.bytes_per_s) == (2e3 * 128**3 / best_ms, 2e3 * 2**18 / best_ms)
+    expiries = [json.loads(file.read_text())[1] for file in tmp_path.glob("*/ceilings/*/*.json")]
+    assert [round((expiry - time.time()) / 86400) for expiry in expiries] == [days_kept] * 2
 
 
 @pytest.mark.gpu
