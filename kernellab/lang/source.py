@@ -51,9 +51,8 @@ def describe_syntax_error(error: SyntaxError, place: Location) -> str:
 def bound_names(text: str) -> set[str]:
     """Includes "*" if there is a star import, which may bind anything."""
     table = symtable.symtable(text, "<source>", "exec")
-    names = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() or symbol.is_imported()}
-    for scope in _scopes(table):
-        names |= {s.get_name() for s in scope.get_symbols() if s.is_declared_global() and s.is_assigned()}
+    symbols = (s for scope in _scopes(table) for s in scope.get_symbols() if scope is table or s.is_declared_global())
+    names = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
     starred = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(ast.parse(text)))
     return names | {"*"} if starred else names
 
@@ -62,7 +61,8 @@ def free_names(text: str) -> list[str]:
     """The global names that it reads without binding them, built-in ones included."""
     table, bound = symtable.symtable(text, "<source>", "exec"), bound_names(text)
     symbols = (symbol for scope in _scopes(table) for symbol in scope.get_symbols())
-    read = (symbol.get_name() for symbol in symbols if symbol.is_referenced() and symbol.is_global())
+    # symtable takes any scope named "top" for the module, and calls its locals global too.
+    read = (s.get_name() for s in symbols if s.is_referenced() and s.is_global() and not s.is_local())
     return [name for name in dict.fromkeys(read) if name not in bound]
 
 

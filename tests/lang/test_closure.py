@@ -1,6 +1,7 @@
 """A cell is closed over what it uses. The proof is that a worker, which has none of the notebook's names, runs it."""
 
 import pytest
+import torch
 from support import TRITON_ADD, needs_triton
 
 DEFINITION = """
@@ -121,6 +122,21 @@ def test_only_what_is_used_is_written(shell):
     shell(DEFINITION, "USED, UNUSED = 2, 'a secret'", "%%kernel k\ndef run(x): return USED * x")
     source = shell.names["k"].solution.entry_file.content
     assert "USED = 2" in source and "secret" not in source
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        "def top(x):\n    own = USED * x\n    return own\ndef run(x): return top(x)",
+        "class top:\n    own = USED\n    factor = own\ndef run(x): return top.factor * x",
+        "def load():\n    global own\n    import operator as own\nload()\ndef run(x): return own.mul(USED, x)",
+    ],
+)
+def test_a_name_that_the_cell_binds_is_not_looked_for_in_the_notebook(shell, run):
+    shell(DEFINITION, "USED, own = 2, 'a secret'", f"%%kernel k\n{run}")
+    kernel = shell.names["k"]
+    assert "secret" not in kernel.solution.entry_file.content
+    assert kernel(torch.ones(3)).tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize(
